@@ -1,0 +1,1 @@
+"""Deterministic methods: the Gaussian approximation and the Kalman smoother."""

@@ -1,0 +1,97 @@
+"""Moments and draws of a mixture of Gaussian path laws, extrapolated over grids."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_pathint.model.model import Model
+from torch_pathint.numerics.extrapolation import extrapolate
+from torch_pathint.numerics.linear_chain import LinearChain
+from torch_pathint.numerics.matrices import mv, root
+from torch_pathint.numerics.quadrature import normal_rule
+from torch_pathint.posterior import Marginals, Paths
+
+_CHUNK_NUMBERS = 2**22
+
+
+class Fit(NamedTuple):
+    """On one grid: a reference path, the chain of deviations from it, and the output nodes."""
+
+    x: Tensor
+    chain: LinearChain
+    nodes: Tensor
+
+
+class Mixture(Marginals):
+    """The filter of a mixture with `weights` `(n, *batch)`; `Smoother` overrides the moments."""
+
+    def __init__(
+        self, model: Model, times: Tensor, fits: Sequence[Fit], order: int, weights: Tensor
+    ) -> None:
+        super().__init__(model)
+        self._times, self._fits, self._order, self._weights = times, fits, order, weights
+
+    def _limit(self, value: Callable[[Fit], Tensor]) -> Tensor:
+        return extrapolate([value(fit)[fit.nodes] for fit in self._fits], self._order)
+
+    @cached_property
+    def _centres(self) -> Tensor:
+        return self._limit(lambda fit: fit.x + fit.chain.filtered.mean)
+
+    @cached_property
+    def _spreads(self) -> Tensor:
+        return self._limit(lambda fit: fit.chain.filtered.cov)
+
+    def _recorded(self, x: Tensor) -> Tensor:
+        """The recorded values, with one last axis, of states `(K, n, *batch, d)`."""
+        if self.model.record is None:
+            return x
+        return self.model.record.along(self._times.to(x.device), x).reshape(*x.shape[:-1], -1)
+
+    def _points(self) -> tuple[Tensor, Tensor]:
+        """The components' centres or, if a function is recorded, its values at quadrature points."""
+        if self.model.record is None:
+            return self._centres, self._weights[..., None]
+        z, weights = (value.to(self._centres) for value in normal_rule(self.model.dim))
+        z = z.view(len(z), *[1] * self._weights.ndim, -1)
+        x = self._centres[:, None] + mv(root(self._spreads)[:, None], z)
+        weights = weights.view(z.shape[:-1]) * self._weights
+        return self._recorded(x.flatten(1, 2)), weights.flatten(0, 1)[..., None]
+
+    def _mean(self) -> Tensor:
+        points, weights = self._points()
+        return (weights * points).sum(1)
+
+    def _cov(self) -> Tensor:
+        points, weights = self._points()
+        y = points - (weights * points).sum(1, keepdim=True)
+        between = torch.einsum("kn...i,kn...j->k...ij", weights * y, y)
+        if self.model.record is not None:
+            return between
+        return between + (weights[..., None] * self._spreads).sum(1)
+
+
+class Smoother(Mixture, Paths):
+    """The same mixture, given all weights."""
+
+    @cached_property
+    def _centres(self) -> Tensor:
+        return self._limit(lambda fit: fit.x + fit.chain.mean)
+
+    @cached_property
+    def _spreads(self) -> Tensor:
+        return self._limit(lambda fit: fit.chain.cov)
+
+    def _sample(self, n: int, generator: torch.Generator) -> Tensor:
+        fit, draws = self._fits[-1], []
+        chunk = max(1, _CHUNK_NUMBERS // fit.chain.links.noise.numel())
+        for done in range(0, n, chunk):
+            size = min(chunk, n - done)
+            paths = self._centres[:, None] + fit.chain.fluctuations(size, generator)[fit.nodes]
+            race = paths.new_empty(size, *self._weights.shape).exponential_(generator=generator)
+            winner = (self._weights / race).argmax(1, keepdim=True)
+            draws.append(paths.take_along_dim(winner[None, ..., None], 2)[:, :, 0])
+        return self._recorded(torch.cat(draws, 1))

@@ -1,0 +1,126 @@
+"""Minima of the action on grids that halve, until their limit is known to the tolerance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_pathint.gaussian.action import Action, StepExpansion
+from torch_pathint.gaussian.newton import minimise
+from torch_pathint.gaussian.search import MAX_NUMBERS, duplicates, path_numbers, search, select
+from torch_pathint.model.model import Model
+from torch_pathint.numerics.arrays import check_size
+from torch_pathint.numerics.extrapolation import GRIDS, extrapolation_error, path_error
+from torch_pathint.numerics.links import rate
+from torch_pathint.numerics.resampling import identity
+from torch_pathint.numerics.scan import interleave
+from torch_pathint.posterior import Settings
+
+Level = tuple[Action, StepExpansion]
+_RESOLVED = 2.0  # the most that a step may be, in units of the fastest time scale
+_RETRIES = 3
+_REFINED_NUMBERS = 2**24
+
+
+@dataclass
+class Minima:
+    """The same minima on the last few grids, coarsest first. `real` is `(n, *batch)`."""
+
+    levels: list[Level]
+    real: Tensor
+    dt: float
+    halvings: int = 0
+    error: float = 0.0
+
+    def halve(self) -> None:
+        action, here = self.levels[-1]
+        early, late = here.ends.force.chunk(2)
+        x = interleave(here.x, (here.x[:-1] + here.x[1:]) / 2)
+        p = torch.cat([here.p[:1], interleave(here.p[1:] + early / 2, here.p[1:] - late / 2)])
+        action = action.halved()
+        here, done = minimise(action, x, p)
+        self.real = self.real & done & ~duplicates(here, self.real & done)
+        self.levels = [*self.levels[1 - GRIDS :], (action, here)]
+        self.halvings += 1
+        if len(done) > 1 and not (done.all() and self.real[0].all()):
+            order = torch.where(self.real, identity(done), self.real.int().argmax(0))
+            self.real = self.real & (order == identity(done))
+            self.levels = [(action, select(action, here, order)) for action, here in self.levels]
+
+    @property
+    def found(self) -> Tensor:
+        """Whether each batch member has a minimum."""
+        return self.real.any(0)
+
+
+def find_minima(
+    model: Model,
+    settings: Settings,
+    starts: int | None,
+    halvings: int | None,
+    estimate: Callable[[Action, StepExpansion], Tensor],
+) -> Minima:
+    """Search on a grid that resolves the dynamics, and follow the minima to finer ones."""
+    euler = settings.scheme == "euler" or model.period is not None
+    free = settings.dt is None
+    dt = settings.dt or model.span / (32 if model.origin.numel() * model.dim <= 64 else 8)
+    failures = 0
+    while True:
+        action = Action(model, model.grid(dt), euler)
+        remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
+        check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
+        may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS
+        here, real = search(action, starts)
+        minima = Minima([(action, here)], real, dt)
+        excess = _stiffness(here, real, euler) / _RESOLVED
+        if excess <= 1 or not may_shrink:
+            _follow(minima, settings.tol, halvings if free or halvings else 0, estimate)
+            failures += 1
+            if minima.found.all() or not may_shrink or failures > _RETRIES or model.linear:
+                return minima
+        shrink = 2 ** math.ceil(math.log2(min(16, max(2, excess))))
+        dt = float(action.grid.lengths.max()) / shrink
+
+
+def _stiffness(here: StepExpansion, real: Tensor, euler: bool) -> float:
+    """The largest product of a step and a rate, along the minima."""
+    ends = here.ends
+    jacobian, noise = (torch.add(*field.chunk(2)) for field in (ends.jacobian, ends.noise))
+    rates = rate(jacobian, noise, torch.add(*ends.curvature.chunk(2))).amax(0)
+    return float((rates.nan_to_num(0, 0) * real).max()) * (4 if euler else 1)
+
+
+def _follow(
+    minima: Minima,
+    tol: float,
+    halvings: int | None,
+    estimate: Callable[[Action, StepExpansion], Tensor],
+) -> None:
+    if halvings is not None:
+        for _ in range(halvings):
+            minima.halve()
+        return
+    order = 1 if minima.levels[0][0].euler else 2
+    known: dict[int, Tensor] = {}
+    while minima.found.any():
+        minima.halve()
+        if len(minima.levels) < GRIDS:
+            continue
+        for action, here in minima.levels:
+            if action.grid.steps not in known:
+                known[action.grid.steps] = estimate(action, here)
+        log_z = [known[action.grid.steps] for action, _ in minima.levels]
+        paths = [here for _, here in minima.levels]
+        errors = (
+            extrapolation_error(log_z, order),
+            extrapolation_error([here.action for here in paths], order),
+            path_error([here.x[:: 2**k] for k, here in enumerate(paths)], order),
+            path_error([here.departure[:: 2**k] for k, here in enumerate(paths)], order),
+        )
+        share = torch.where(minima.real, log_z[-1], -torch.inf).softmax(0)
+        minima.error = float((torch.stack(errors).amax(0) * share).nansum(0).max())
+        too_large = 2 * len(share) * path_numbers(minima.levels[-1][0]) > _REFINED_NUMBERS
+        if minima.error <= tol or too_large or minima.halvings >= 12:
+            return

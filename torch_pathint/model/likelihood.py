@@ -1,0 +1,115 @@
+"""The observations in time order, as log-weights on states."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_pathint.model.observations import Observations
+from torch_pathint.model.term import Probe, Term
+from torch_pathint.numerics.matrices import diagonal, dot, mv, total
+from torch_pathint.numerics.tracing import Traits
+
+ALL = slice(None)
+
+
+class Likelihood:
+    """log p(y | x) for the rows that hold at least one value.
+
+    Tables are `(M, 1, *batch, ...)`, to broadcast against states `(M, n, *batch, d)`.
+    """
+
+    def __init__(self, given: Observations, times: Tensor, probe: Probe) -> None:
+        *batch, d = probe.x.shape[2:]
+        p = given.table.shape[-1]
+        order = times.argsort(stable=True)
+        order = order[~given.table.isnan().flatten(1).all(1).cpu()[order]]
+
+        def aligned(table: Tensor) -> Tensor:
+            for _ in range(len(batch) + 3 - given.table.ndim):
+                table = table.unsqueeze(1)
+            return table[order].to(probe.x.device, torch.float64)
+
+        self.times = times[order]
+        self.clock = self.times.to(probe.x.device)
+        values = aligned(given.table)
+        self.seen = ~values.isnan()
+        self.complete = bool(self.seen.all())
+        self.gaussian = given.log_likelihood is None
+        self.exact = False
+        self.term: Term | None = None
+        first = float(self.times[0])
+        if given.log_likelihood is not None:
+            # A gap is filled with a real value, so that the user's function sees legal input.
+            self.values = torch.where(self.seen, values, _typical(values)).to(probe.x.dtype)
+            self.values = self.values.expand(len(order), 1, *batch, p)
+            y = (self.values[0, 0],)
+            function = given.log_likelihood
+            self.term = Term("log_likelihood", function, probe, [(), (p,)], time=first, extra=y)
+            if not self.term.tail and (self.seen.any(-1) != self.seen.all(-1)).any():
+                raise ValueError(
+                    "Some observations are partly missing, so `log_likelihood` must return one "
+                    f"term per component, shape (..., {p}); leave out its sum over the last axis"
+                )
+            return
+
+        if given.operator is not None:
+            tails: list[tuple[int | None, ...]] = [(p,), ()] if p == 1 else [(p,)]
+            self.term = Term("operator", given.operator, probe, tails, time=first)
+        elif p != d:
+            raise ValueError(
+                f"`values` has {p} components but the state has {d}. Give an `operator`, or "
+                "shape a batch of scalar series as (M, *batch, 1)"
+            )
+        self.values = torch.where(self.seen, values, 0)
+        noise = given.noise()
+        assert noise is not None
+        self.noise, self.correlated = aligned(noise), given.cov is not None
+        if self.correlated:
+            factor, singular = torch.linalg.cholesky_ex(self.noise)
+            self.exact, scales = bool(singular.any()), diagonal(factor)
+            unit = torch.eye(p).to(factor)
+            self.whiten = torch.linalg.solve_triangular(factor, unit, upper=False)
+        else:
+            self.exact, scales = bool((self.noise == 0).any()), self.noise
+            self.whiten = 1 / self.noise
+        self.log_peak = -total(self.seen * (scales.log() + math.log(2 * math.pi) / 2))
+
+    @property
+    def traits(self) -> Traits:
+        """The traits of the user's function; those of x itself if there is none."""
+        return Traits(degree=1) if self.term is None else self.term.traits
+
+    @property
+    def quadratic(self) -> bool:
+        return self.traits.degree <= (1 if self.gaussian else 2)
+
+    def cov(self, rows: slice) -> Tensor:
+        """The covariance of Gaussian errors."""
+        return self.noise[rows] if self.correlated else torch.diag_embed(self.noise[rows].square())
+
+    def residual(self, x: Tensor, rows: slice = ALL) -> Tensor:
+        """y - operator(x) of Gaussian observations; zero where y is missing."""
+        if self.term is not None:
+            x = self.term.along(self.clock[rows], x)
+            x = x if self.term.tail else x[..., None]
+        residual = self.values[rows].to(x.dtype) - x
+        return residual if self.complete else torch.where(self.seen[rows], residual, 0)
+
+    def __call__(self, x: Tensor, rows: slice = ALL) -> Tensor:
+        """The log-likelihood `(M, n, *batch)` of the rows, for states `(M, n, *batch, d)`."""
+        if self.gaussian:
+            residual, whiten = self.residual(x, rows), self.whiten[rows].to(x.dtype)
+            z = mv(whiten, residual) if self.correlated else whiten * residual
+            return self.log_peak[rows].to(x.dtype) - dot(z, z) / 2
+        assert self.term is not None
+        terms = self.term.along(self.clock[rows], x, self.values[rows, 0])
+        terms = terms if self.term.tail else terms[..., None]
+        return total(torch.where(self.seen[rows][..., : terms.shape[-1]], terms, 0))
+
+
+def _typical(values: Tensor) -> Tensor:
+    """An observed value for each component."""
+    own = values.detach().nanmedian(0).values
+    shared = values.detach().flatten(0, -2).nanmedian(0).values
+    return torch.where(own.isnan(), shared, own).nan_to_num(1)

@@ -1,0 +1,191 @@
+"""A problem made ready for evaluation."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
+from torch_pathint.model.diffusion import Diffusion
+from torch_pathint.model.likelihood import Likelihood
+from torch_pathint.model.problem import Problem
+from torch_pathint.model.start import Start
+from torch_pathint.model.term import Probe, Term, confine
+from torch_pathint.numerics.arrays import as_times, positive
+from torch_pathint.numerics.timegrid import TimeGrid
+
+_SCALAR: list[tuple[int | None, ...]] = [(), (1,)]
+
+
+class Model:
+    """The checked functions of a `Problem`, and the times at which results are wanted.
+
+    It is built afresh for each call, so it sees the parameters as they are then.
+    """
+
+    def __init__(
+        self, problem: Problem, times: Any = None, record: Callable[..., Tensor] | None = None
+    ) -> None:
+        if not isinstance(problem, Problem):
+            raise TypeError(f"`problem` must be a Problem, not {type(problem).__name__}")
+        self.problem, self.t_span, self.period = problem, problem.t_span, problem.period
+        self.span = self.t_span[1] - self.t_span[0]
+        self.start = Start(problem.start, problem.start_std)
+        self.batch, self.dim = _batch(problem, self.start), self.start.mean.shape[-1]
+        self.origin = self.start.mean.detach().expand(*self.batch, self.dim)
+        self.dtype, self.device = self.origin.dtype, self.origin.device
+        self.bounds = self._bounds()
+        probe = Probe.at(self.t_span, self.confine(self.origin), self.bounds)
+
+        def term(name: str, function: Any, tails: Any, scalar: bool = False) -> Term | None:
+            return None if function is None else Term(name, function, probe, tails, scalar=scalar)
+
+        terminal = problem.terminal
+        at_end = None if terminal is None else lambda t, x: terminal(x)
+        self.drift = term("drift", problem.drift, [(self.dim,)])
+        self.diffusion = Diffusion(problem.diffusion, probe, 1 / math.sqrt(self.period or 1))
+        self.potential = term("potential", problem.potential, _SCALAR, True)
+        self.terminal = term("terminal", at_end, _SCALAR, True)
+        self.record = term("record", record, [(), (None,), (None, None)])
+        self.likelihood: Likelihood | None = None
+        given = problem.observations
+        if given is not None and not given.values.isnan().all():
+            self.likelihood = Likelihood(given, self._times("observations", given.times), probe)
+        self.outputs = None if times is None else self._times("times", as_times("times", times))
+        if self.outputs is not None and len(self.outputs) == 0:
+            raise ValueError("`times` is empty; give at least one time, or None")
+
+    def _bounds(self) -> tuple[Tensor, Tensor] | None:
+        if self.problem.bounds is None:
+            return None
+        low, high = (edge.to(self.origin) for edge in self.problem.bounds)
+        if {low.shape[-1:], high.shape[-1:]} - {(), (1,), (self.dim,)}:
+            raise ValueError(f"Each side of `bounds` must be a number, or {self.dim} numbers")
+        if ((self.origin < low) | (self.origin > high)).any():
+            raise ValueError("`start` lies outside `bounds`; move it, or widen them")
+        return low, high
+
+    def _times(self, name: str, times: Tensor) -> Tensor:
+        times = self.problem.within_span(name, times)
+        if self.period is None:
+            return times
+        steps = (times - self.t_span[0]) / self.period
+        if ((steps - steps.round()).abs() > 1e-4).any():
+            raise ValueError(f"`{name}` must be whole steps of {self.period:g} from t0 in a map")
+        return (self.t_span[0] + steps.round() * self.period).clamp(max=self.t_span[1])
+
+    @property
+    def terms(self) -> list[Term]:
+        """The user's functions that decide the measure."""
+        return [term for term in (self.drift, self.diffusion.term) if term] + self.weights
+
+    @property
+    def weights(self) -> list[Term]:
+        """Those of `terms` that weigh paths."""
+        seen = self.likelihood and self.likelihood.term
+        return [term for term in (self.potential, self.terminal, seen) if term]
+
+    @property
+    def linear(self) -> bool:
+        """Whether the weighted measure is exactly Gaussian."""
+        limits = ((self.drift, 1), (self.diffusion, 0), (self.potential, 2), (self.terminal, 2))
+        return (
+            all(part is None or part.traits.degree <= limit for part, limit in limits)
+            and (self.likelihood is None or self.likelihood.quadratic)
+            and self.start.law is None
+            and self.bounds is None
+        )
+
+    @property
+    def tensors(self) -> set[Tensor]:
+        """The tensors in the functions and the diffusion that require a gradient."""
+        return {t for part in (*self.terms, self.diffusion) for t in part.traits.tensors}
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether results will carry a gradient."""
+        start, given = self.start, self.problem.observations
+        data = [start.mean, start.std, start.correlated]
+        data += [] if given is None else [given.values, given.std, given.cov]
+        data += [] if start.law is None else [start.log_ratio(self.origin)]
+        data += [*self.tensors, *(self.record.traits.tensors if self.record else ())]
+        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in data)
+
+    @property
+    def weight_jumps(self) -> bool:
+        """Whether the weight may be discontinuous in the path."""
+        return any(term.traits.jumps for term in self.weights)
+
+    @property
+    def breaks(self) -> Tensor:
+        """The times inside the span at which a function may jump."""
+        t0, tf = self.t_span
+        inside = [t for term in self.terms for t in term.traits.breaks if t0 < t < tf]
+        return torch.tensor(inside if self.period is None else [], dtype=torch.float64)
+
+    def step_length(self, dt: float | None) -> float | None:
+        """The step that the user fixed, if any."""
+        dt = None if dt is None else positive("dt", dt)
+        if self.period is not None and dt not in (None, self.period):
+            raise ValueError(f"A map has its own step of {self.period:g}; leave out `dt`")
+        return self.period or dt
+
+    def grid(self, dt: float) -> TimeGrid:
+        """Steps of at most `dt` that land on every observation, output time and jump."""
+        ends = self._times("t_span", torch.tensor(self.t_span, dtype=torch.float64))
+        knots = torch.cat([ends, self.breaks, ends if self.outputs is None else self.outputs])
+        return TimeGrid.build(knots, self.likelihood.times if self.likelihood else ends[:0], dt)
+
+    def confine(self, x: Tensor) -> Tensor:
+        return confine(x, self.bounds)
+
+    def require_density(self, method: str) -> None:
+        """Refuse exact observations, whose likelihood is no function of the state."""
+        if self.likelihood is not None and self.likelihood.exact:
+            raise UnsupportedProblemError(
+                f"{method} cannot use an exact observation. Use `Kalman()`, or make `std` positive"
+            )
+
+    def require_smooth(self, method: str, scheme: str | None = None) -> None:
+        """Refuse what a method built on derivatives would silently get wrong."""
+        if scheme == "heun":
+            raise ValueError(f"{method} has a second-order rule of its own; leave out `scheme`")
+        for term in self.terms:
+            if term.traits.opaque:
+                raise UnsupportedProblemError(
+                    f"{method} needs derivatives, but `{term.name}` takes x out of autograd. "
+                    "Write it in torch operations, or use `Particles()`"
+                )
+            if term in self.weights and term.discontinuous():
+                raise UnsupportedProblemError(
+                    f"{method} cannot see the wall or jump in `{term.name}`. Use `Particles()`"
+                )
+
+
+def _batch(problem: Problem, start: Start) -> torch.Size:
+    shapes = {"start": start.mean.shape[:-1]}
+    if problem.observations is not None:
+        shapes["values"] = problem.observations.table.shape[1:-1]
+    if isinstance(problem.diffusion, Tensor):
+        shapes["diffusion"] = problem.diffusion.shape[:-2]
+    try:
+        return torch.Size(np.broadcast_shapes(*shapes.values()))
+    except ValueError:
+        listed = ", ".join(f"`{name}` {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"The batch shapes do not broadcast: {listed}") from None
+
+
+def check_finite(name: str, value: Tensor, t: float, x: Tensor, allow: float | None = None) -> None:
+    """Raise if a function's value at the states `x` is NaN, or an infinity other than `allow`."""
+    bad = ~value.isfinite() if allow is None else ~value.isfinite() & (value != allow)
+    bad = bad.reshape(*x.shape[:-1], -1).any(-1)
+    if bad.any():
+        state = ", ".join(f"{entry:.6g}" for entry in x[bad][0, :8].tolist())
+        kind = "NaN" if value.isnan().any() else "an infinity"
+        raise NonFiniteError(
+            f"`{name}` returned {kind} at t = {t:.10g}, x = [{state}]. Make it defined there or, "
+            "if the exact process cannot reach that state, declare `bounds`"
+        )

@@ -1,0 +1,118 @@
+"""Measurements of the path at given times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_pathint.numerics.arrays import as_tensor, as_times, attach
+from torch_pathint.numerics.matrices import semidefinite
+
+
+class Observations(nn.Module):
+    """Values y that weigh a path by p(y | x(t)), by default N(y; operator(t, x), std^2).
+
+    Args:
+        times: `(M,)`, in any order. They may repeat.
+        values: `(M, *batch, p)`, or `(M,)` for one scalar series. NaN is missing.
+        std: broadcasts against `values` as given. Zero is an exact observation.
+        cov: in place of `std`; broadcasts to `(M, *batch, p, p)`.
+        operator: `(t, x) -> (..., p)`, by default the identity.
+        log_likelihood: `(t, x, y) -> (...)`, in place of the Gaussian; `y` is `(*batch, p)`.
+            If it returns one term per component, `(..., p)`, single components may be missing.
+
+    Lists, NumPy arrays and pandas objects are accepted.
+
+    >>> Observations([0.5, 1.2], [-0.8, 0.4], std=0.2)
+    Observations(times=2, batch=(), components=1)
+    """
+
+    values: Tensor
+    std: Tensor | None
+    cov: Tensor | None
+    operator: Callable[..., Tensor] | None
+    log_likelihood: Callable[..., Tensor] | None
+
+    def __init__(
+        self,
+        times: Any,
+        values: Any,
+        *,
+        std: Any = None,
+        cov: Any = None,
+        operator: Callable[..., Tensor] | None = None,
+        log_likelihood: Callable[..., Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.times = as_times("times", times)
+        attach(self, "values", torch.atleast_1d(as_tensor("values", values)))
+        attach(self, "std", None if std is None else as_tensor("std", std))
+        attach(self, "cov", None if cov is None else as_tensor("cov", cov))
+        for name, function in (("operator", operator), ("log_likelihood", log_likelihood)):
+            if function is not None and not callable(function):
+                raise TypeError(f"`{name}` must be a function, such as `lambda t, x: x[..., :1]`")
+            setattr(self, name, function)
+
+        if sum(option is not None for option in (std, cov, log_likelihood)) != 1:
+            raise ValueError("Give exactly one of `std`, `cov` and `log_likelihood`")
+        if operator is not None and log_likelihood is not None:
+            raise ValueError("`log_likelihood` receives the state itself; apply `operator` inside it")
+        if len(self.values) != len(self.times):
+            raise ValueError(
+                f"`values` has {len(self.values)} rows for {len(self.times)} `times`; "
+                "put time on the first axis"
+            )
+        if self.values.isinf().any():
+            raise ValueError("`values` holds an infinity; mark a missing value with NaN")
+        self.noise()
+
+    @property
+    def table(self) -> Tensor:
+        """The values as `(M, *batch, p)`."""
+        return self.values[:, None] if self.values.ndim == 1 else self.values
+
+    def noise(self) -> Tensor | None:
+        """The checked `std` as `(M, *batch, p)`, or `cov` as `(M, *batch, p, p)`.
+
+        A missing component is given unit variance and no correlation.
+        """
+        seen = ~self.table.isnan()
+        if self.std is not None:
+            std = _broadcast("std", self.std.to(seen.device), self.values.shape).reshape(seen.shape)
+            std = torch.where(seen, std, 1)
+            if not (std.isfinite() & (std >= 0)).all():
+                raise ValueError("`std` must be finite and not negative wherever there is a value")
+            return std
+        if self.cov is None:
+            return None
+        p = seen.shape[-1]
+        if p > 1 and self.cov.shape[-2:] != (p, p):
+            raise ValueError(f"`cov` must end in ({p}, {p}); for independent errors, give `std`")
+        cov = _broadcast("cov", self.cov.to(seen.device), (*seen.shape, p))
+        unit = torch.eye(p, dtype=cov.dtype, device=cov.device)
+        cov = torch.where(seen[..., None] & seen[..., None, :], cov, unit)
+        if not (cov.isfinite().all() and torch.allclose(cov, cov.mT) and semidefinite(cov).all()):
+            raise ValueError("`cov` must be finite, symmetric and positive semidefinite")
+        return cov
+
+    def after(self, t: float) -> "Observations":
+        """The observations made later than `t`."""
+        later, noise = self.times > t, self.noise()
+        given = {} if noise is None else {"cov" if self.std is None else "std": noise[later]}
+        functions = {"operator": self.operator, "log_likelihood": self.log_likelihood}
+        return Observations(self.times[later], self.table[later], **given, **functions)
+
+    def extra_repr(self) -> str:
+        count, *batch, p = self.table.shape
+        return f"times={count}, batch={tuple(batch)}, components={p}"
+
+
+def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return tensor.broadcast_to(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"`{name}` has shape {tuple(tensor.shape)}, which does not broadcast to "
+            f"{tuple(shape)}; give a number, or an array with an axis for each of those"
+        ) from None

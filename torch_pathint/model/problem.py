@@ -1,0 +1,161 @@
+"""The one object that every method takes."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torch_pathint.model.adapters import StepDrift, TorchsdeDiffusion, TorchsdeDrift
+from torch_pathint.model.observations import Observations
+from torch_pathint.model.start import Start
+from torch_pathint.numerics.arrays import as_finite, as_tensor, as_times, attach, positive
+
+Function = Callable[..., Tensor]
+
+
+class Problem(nn.Module):
+    """An Ito SDE whose paths are weighted by annihilation, a terminal cost and observations.
+
+        dx = drift(t, x) dt + diffusion(t, x) dW,    x(t0) ~ start
+        Z = E[exp(-integral potential(t, x) dt - terminal(x(tf))) product p(y | x(t))]
+
+    Functions receive a 0-d float64 `t` and `x` of shape `(..., *batch, d)`.
+
+    Args:
+        drift: `(t, x) -> (..., d)`. None is zero.
+        diffusion: a number, a `(d,)` diagonal, a `(*batch, d, m)` matrix, or a function that
+            returns `(..., d)` or `(..., d, m)`. Zeros are allowed.
+        start: `(*batch, d)`, a `Distribution` whose last axis is d, or a module that returns one.
+            Results have its dtype and device.
+        t_span: `(t0, tf)`.
+        start_std: makes the start Gaussian. It broadcasts against `start`, and may hold zeros.
+        potential: the killing rate, `(t, x) -> (...)`. It may be negative, or infinite.
+        terminal: a cost `x -> (...)`.
+        observations: an `Observations`.
+        bounds: `(low, high)`, a box that the exact process never leaves, with None for an open
+            side. Functions and results see a step that strays as being on the boundary.
+        period: makes time discrete, with this fixed step. See `Problem.from_step`.
+
+    >>> problem = Problem(lambda t, x: x - x**3, 0.7, [-1.0], (0.0, 2.0))
+    >>> killed = problem.replace(potential=lambda t, x: ((x - 1) ** 2).sum(-1))
+    """
+
+    drift: Function | None
+    diffusion: Function | Tensor
+    start: Tensor | Distribution | Callable[[], Distribution]
+    start_std: Tensor | None
+    potential: Function | None
+    terminal: Function | None
+
+    def __init__(
+        self,
+        drift: Function | None = None,
+        diffusion: Any = None,
+        start: Any = None,
+        t_span: Any = None,
+        *,
+        start_std: Any = None,
+        potential: Function | None = None,
+        terminal: Function | None = None,
+        observations: Observations | None = None,
+        bounds: tuple[Any, Any] | None = None,
+        period: float | None = None,
+    ) -> None:
+        super().__init__()
+        for name, value in (("diffusion", diffusion), ("start", start), ("t_span", t_span)):
+            if value is None:
+                raise TypeError(f"Problem needs `{name}`; see help(Problem)")
+        for name, value in (("drift", drift), ("potential", potential), ("terminal", terminal)):
+            if value is not None and not callable(value):
+                arguments = "x" if name == "terminal" else "t, x"
+                raise TypeError(f"`{name}` must be None or a function: `lambda {arguments}: ...`")
+            setattr(self, name, value)
+        if not isinstance(observations, Observations | None):
+            raise TypeError("`observations` must be an `Observations(times, values, std=...)`")
+        self.observations = observations
+        self.t_span = _span(t_span)
+        self.bounds = None if bounds is None else _bounds(bounds)
+        self.period = None if period is None else positive("period", period)
+        constant = not callable(diffusion)
+        attach(self, "diffusion", as_finite("diffusion", diffusion) if constant else diffusion)
+        attach(self, "start", _start(start))
+        attach(self, "start_std", None if start_std is None else as_finite("start_std", start_std))
+        Start(self.start, self.start_std)
+        if observations is not None:
+            self.within_span("observations", observations.times)
+
+    def within_span(self, name: str, times: Tensor) -> Tensor:
+        """The times, with any that rounding has left just outside the span moved onto its ends."""
+        t0, tf = self.t_span
+        inside = times.clamp(t0, tf)
+        outside = (times - inside).abs() > 1e-6 * (tf - t0)
+        if outside.any():
+            raise ValueError(
+                f"`{name}` has t = {times[outside][0]:.10g}, outside `t_span` = {self.t_span}; "
+                "widen `t_span` or drop that time"
+            )
+        return inside
+
+    def replace(self, **changes: Any) -> "Problem":
+        """A copy with some arguments changed. It shares parameters with this problem."""
+        names = inspect.signature(Problem.__init__).parameters.keys() - {"self"}
+        return Problem(**{name: getattr(self, name) for name in names} | changes)
+
+    @classmethod
+    def from_step(
+        cls, step: Function, diffusion: Any, start: Any, t_span: Any, *, dt: float = 1, **rest: Any
+    ) -> "Problem":
+        """The discrete-time map x(t + dt) = step(t, x) + diffusion xi, with standard normal xi.
+
+        Each step is weighted by exp(-potential dt) at its end. Observation and output times must
+        be whole steps from t0. The other arguments are those of `Problem`.
+
+        >>> ar1 = Problem.from_step(lambda t, x: 0.9 * x, 0.5, [1.0], (0, 20))
+        """
+        if not callable(step):
+            raise TypeError("`step` must be a function: `lambda t, x: ...`")
+        dt = positive("dt", dt)
+        return cls(StepDrift(step, dt), diffusion, start, t_span, period=dt, **rest)
+
+    @classmethod
+    def from_torchsde(cls, sde: Any, start: Any, t_span: Any, **rest: Any) -> "Problem":
+        """The problem of a torchsde model: an object with `f`, `g`, `noise_type` and `sde_type`.
+
+        A Stratonovich model gets the Ito correction. The other arguments are those of `Problem`.
+        """
+        missing = [name for name in ("f", "g", "noise_type", "sde_type") if not hasattr(sde, name)]
+        if missing:
+            raise TypeError(f"`sde` lacks {missing}, which a torchsde model must define")
+        return cls(TorchsdeDrift(sde), TorchsdeDiffusion(sde), start, t_span, **rest)
+
+
+def _span(t_span: Any) -> tuple[float, float]:
+    ends = as_times("t_span", t_span).tolist()
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError(f"`t_span` must be (t0, tf) with t0 < tf, not {ends}")
+    return ends[0], ends[1]
+
+
+def _start(start: Any) -> Any:
+    if isinstance(start, Distribution) or callable(start):
+        return start
+    point = as_finite("start", start)
+    if str(getattr(start, "dtype", "")) == "float32":
+        point = point.float()
+    elif "float" not in str(getattr(start, "dtype", "")).lower():
+        point = point.to(torch.get_default_dtype())
+    return point if point.ndim else point[None]
+
+
+def _bounds(bounds: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise ValueError("`bounds` must be a pair (low, high), with None for an open side")
+    low = as_tensor("bounds", -math.inf if bounds[0] is None else bounds[0])
+    high = as_tensor("bounds", math.inf if bounds[1] is None else bounds[1])
+    if not (low.cpu() < high.cpu()).all():
+        raise ValueError("`bounds` must have low < high; write an open side as an infinity")
+    return low, high

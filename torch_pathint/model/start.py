@@ -1,0 +1,103 @@
+"""The law of the initial state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from torch_pathint.numerics.matrices import diagonal, log_det, mv, root
+from torch_pathint.numerics.noise import generator, global_seed
+
+
+class Start:
+    """A point, a Gaussian, or any other distribution.
+
+    `mean` is `(*batch, d)`, and `std` or `correlated` gives the spread. If the start is not
+    Gaussian, `law` holds it, and those describe a Gaussian of about its place and size.
+    """
+
+    def __init__(self, start: Any, std: Tensor | None) -> None:
+        self.law: distributions.Distribution | None = None
+        self.correlated: Tensor | None = None
+        self.std = std
+        if isinstance(start, Tensor):
+            self.mean = start
+        elif std is not None:
+            raise ValueError("`start_std` goes with a tensor `start`; a distribution has its own")
+        else:
+            self._read(start() if callable(start) else start)
+        if self.mean.dtype not in (torch.float32, torch.float64) or self.mean.numel() == 0:
+            raise ValueError("`start` must be float32 or float64, and not empty")
+        if std is not None:
+            if (std < 0).any() or (std.ndim and std.shape[-1] not in (1, self.mean.shape[-1])):
+                raise ValueError(
+                    f"`start_std` must not be negative, and must broadcast against `start`'s "
+                    f"shape {tuple(self.mean.shape)}; for correlations, use a MultivariateNormal"
+                )
+            self.mean, self.std = torch.broadcast_tensors(self.mean, std.to(self.mean))
+
+    def _read(self, law: Any) -> None:
+        if not isinstance(law, distributions.Distribution):
+            raise TypeError("A callable `start` must return a torch Distribution")
+        base = law.base_dist if isinstance(law, distributions.Independent) else law
+        if isinstance(base, distributions.Normal):
+            self.mean, self.std = torch.atleast_1d(base.loc), torch.atleast_1d(base.scale)
+        elif isinstance(law, distributions.MultivariateNormal):
+            self.mean, self.correlated = law.loc, law.covariance_matrix
+        else:
+            self.law = law
+            with global_seed(0, law.sample(torch.Size([0])).device):
+                draws = law.sample(torch.Size([255]))
+            draws = draws[:, None] if draws.ndim == 1 else draws
+            self.mean = draws.median(0).values  # a mean may not exist, or lie outside the support
+            self.std = (draws - self.mean).abs().mean(0)
+
+    @property
+    def cov(self) -> Tensor:
+        """The covariance `(*batch, d, d)`, float64."""
+        if self.correlated is not None:
+            return self.correlated.double()
+        std = torch.zeros_like(self.mean) if self.std is None else self.std
+        return torch.diag_embed(std.double().square())
+
+    def log_normaliser(self) -> Tensor:
+        """log det(2 pi cov) / 2 over the coordinates that are random."""
+        cov = 2 * torch.pi * self.cov
+        return log_det(cov + torch.diag_embed(diagonal(cov) == 0)) / 2
+
+    def log_ratio(self, x: Tensor) -> Tensor:
+        """The log of the density of `law` over that of the Gaussian `(mean, std)`."""
+        assert self.law is not None and self.std is not None
+        inside = self._event_sum(~self.law.support.check(self._event(x)), x) == 0
+        x = torch.where(inside[..., None], x, self.mean)
+        gaussian = distributions.Normal(self.mean, self.std, False).log_prob(x).sum(-1)
+        return torch.where(inside, self._log_prob(x.to(self.mean.dtype)) - gaussian, -torch.inf)
+
+    def _event(self, x: Tensor) -> Tensor:
+        assert self.law is not None
+        return x if self.law.batch_shape or self.law.event_shape else x[..., 0]
+
+    @staticmethod
+    def _event_sum(terms: Tensor, x: Tensor) -> Tensor:
+        return terms.sum(-1) if terms.ndim == x.ndim else terms
+
+    def _log_prob(self, x: Tensor) -> Tensor:
+        assert self.law is not None
+        return self._event_sum(self.law.log_prob(self._event(x)), x)
+
+    def sample(self, shape: tuple[int, ...], seed: int) -> tuple[Tensor, Tensor]:
+        """States of shape `(n, *batch, d)`, and log-weights of zero that may carry a gradient."""
+        log_weights = self.mean.new_zeros(shape[:-1])
+        if self.law is not None:
+            law = self.law.expand(torch.Size(shape[: len(shape) - len(self.law.event_shape)]))
+            with global_seed(seed, self.mean.device):
+                if law.has_rsample:
+                    return law.rsample(), log_weights
+                x = law.sample()
+            score = self._log_prob(x)
+            return x, score - score.detach()
+        if self.std is None and self.correlated is None:
+            return self.mean.expand(shape).clone(), log_weights
+        xi = self.mean.new_empty(shape).normal_(generator=generator(seed, self.mean.device))
+        spread = mv(root(self.cov).to(xi.dtype), xi) if self.std is None else self.std * xi
+        return self.mean + spread, log_weights

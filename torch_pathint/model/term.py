@@ -1,0 +1,146 @@
+"""One function of the user's, with its shape checked and its structure known."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pathint.numerics.jumps import has_jump
+from torch_pathint.numerics.matrices import total
+from torch_pathint.numerics.tracing import Traits, trace
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Where functions are tried once before use.
+
+    `x` is the start, under two leading axes whose lengths no other axis has. A result's shape then
+    says without doubt which of its axes run over points.
+    """
+
+    t_span: tuple[float, float]
+    x: Tensor
+    bounds: tuple[Tensor, Tensor] | None
+
+    @classmethod
+    def at(cls, t_span: tuple[float, float], start: Tensor, bounds: Any) -> "Probe":
+        lengths = (n for n in itertools.count(2) if n not in start.shape)
+        return cls(t_span, start.expand(next(lengths), next(lengths), *start.shape), bounds)
+
+    def watch(self, function: Callable[[Tensor, Tensor], Any], t: float) -> tuple[Any, Traits]:
+        """The value at `t`, and the traits over the whole span."""
+
+        def at(time: float) -> tuple[Any, Traits]:
+            return trace(function, self.x.new_tensor(time, dtype=torch.float64), self.x)
+
+        value, traits = at(t)
+        if traits.branches:
+            t0, tf = self.t_span
+            for k in range(8):
+                traits |= at(t0 + (tf - t0) * (k + 0.5) / 8)[1]
+            edges = sorted({t0, tf, *(edge for edge in traits.breaks if t0 < edge < tf)})
+            for left, right in itertools.pairwise(edges):
+                traits |= at((left + right) / 2)[1]
+        return value, traits
+
+
+class Term:
+    """`function(t, x, ...)`, returning exactly `(*x.shape[:-1], *tail)` in the dtype of `x`.
+
+    The function itself always sees the start's dtype, and states inside the bounds. `tails` lists
+    the shapes that a value may have at one point, best first; None stands for any length. With
+    `scalar`, a last axis of length one is dropped.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        probe: Probe,
+        tails: list[tuple[int | None, ...]],
+        *,
+        scalar: bool = False,
+        time: float | None = None,
+        extra: tuple[Tensor, ...] = (),
+    ) -> None:
+        self.name, self.function = name, function
+        self.dtype, self.bounds = probe.x.dtype, probe.bounds
+        time = probe.t_span[0] if time is None else time
+        try:
+            value, self.traits = probe.watch(lambda t, x: function(t, x, *extra), time)
+            shape = tuple(torch.as_tensor(value).shape)
+        except Exception as error:
+            error.add_note(
+                f"Raised by `{name}` for x of shape {tuple(probe.x.shape)} and dtype {self.dtype}. "
+                "It must accept any leading axes (write x[..., i]) and the dtype of `start`, and "
+                "return a tensor."
+            )
+            raise
+        self.tail = _tail(name, shape, probe.x, tails, constant=self.traits.degree == 0)
+        self.squeeze = scalar and self.tail == (1,)
+        self.vectorises = not self.traits.branches
+        self._probe, self._time, self._extra = probe, time, extra
+
+    def discontinuous(self) -> bool:
+        """Whether a jump in x that the traits allow can really be found."""
+        if not self.traits.jumps:
+            return False
+        t0, tf = self._probe.t_span
+        later = [t0 + (tf - t0) * k / 4.1 for k in range(1, 5)] if self.traits.timed else []
+        centre, times = self._probe.x[0, 0], torch.tensor([self._time, *later], dtype=torch.float64)
+        return any(
+            has_jump(lambda x, t=t: self(t, x, *self._extra), centre) for t in times.to(centre.device)
+        )
+
+    def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
+        value = self.function(t, confine(x.to(self.dtype), self.bounds), *extra)
+        if not isinstance(value, Tensor):
+            value = x.new_tensor(value)
+        value = value.to(x).expand(*x.shape[:-1], *self.tail)
+        return total(value) if self.squeeze else value
+
+    def along(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
+        """The values at times `(K,)`, for arguments that have time as their first axis."""
+        if not (self.traits.timed or extra):
+            return self(t[0], x)
+        if self.vectorises and len(t) > 1:
+            try:
+                return torch.vmap(self.__call__)(t, x, *extra)
+            except (RuntimeError, ValueError):  # if the fault is the function's, the loop raises it
+                self.vectorises = False
+        return torch.stack([self(*point) for point in zip(t, x, *extra, strict=True)])
+
+
+def confine(x: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Tensor:
+    """The nearest states inside the bounds."""
+    return x if bounds is None else x.clamp(*bounds)
+
+
+def _tail(
+    name: str, shape: tuple[int, ...], x: Tensor, tails: list[tuple[int | None, ...]], constant: bool
+) -> tuple[int, ...]:
+    """The shape of the value at one point."""
+    points = tuple(x.shape[:-1])
+    if constant and shape[:2] != points[:2]:  # without point axes it broadcasts
+        tails = [tail for tail in tails if len(tail) >= min(len(shape), 2)] or tails
+        for tail in tails:
+            own = (1,) * (len(tail) - len(shape)) + shape
+            sizes = tuple(own[i - len(tail)] if n is None else n for i, n in enumerate(tail))
+            wanted = points[2:] + sizes
+            pairs = zip(own[::-1], wanted[::-1], strict=False)
+            if len(own) <= len(wanted) and all(a in (1, b) for a, b in pairs):
+                return sizes
+    elif shape[: len(points)] == points:
+        own = shape[len(points) :]
+        for tail in tails:
+            if len(own) == len(tail) and all(n in (None, a) for a, n in zip(own, tail, strict=True)):
+                return own
+    options = " or ".join(str(points + tail).replace("None", "m") for tail in tails)
+    raise ValueError(
+        f"`{name}` returned shape {shape} for x of shape {tuple(x.shape)}, but must return "
+        f"{options}. Index coordinates as x[..., i], sum them with .sum(-1), and give `start` "
+        "the batch shape of any batched parameter."
+    )

@@ -1,0 +1,87 @@
+"""Derivatives at many independent points at once.
+
+The points do not interact, so one reverse pass over their sum gives every gradient, and one more
+pass per coordinate gives every Hessian. That is several times faster than `vmap(hessian)`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def variable(x: Tensor) -> Tensor:
+    """A copy of `x` to differentiate by, which stays connected to the graph that made `x`."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
+def gradients(value: Tensor, inputs: Sequence[Tensor], graph: bool) -> Sequence[Tensor]:
+    """The gradients of `value.sum()`, zero where it is constant; differentiable if `graph`."""
+    if not value.requires_grad:
+        return [torch.zeros_like(x) for x in inputs]
+    found = torch.autograd.grad(
+        value, inputs, torch.ones_like(value), True, create_graph=graph, allow_unused=True
+    )
+    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
+
+
+def jacobians(vector: Tensor, inputs: Sequence[Tensor], graph: bool) -> list[Tensor]:
+    """`d vector[..., i] / d input[..., j]` at `[..., i, j]`, for each input."""
+    if vector.shape[-1] == 1:
+        return [g.unsqueeze(-2) for g in gradients(vector, inputs, graph)]
+    rows = [gradients(component, inputs, graph) for component in vector.unbind(-1)]
+    return [torch.stack(row, -2) for row in zip(*rows, strict=True)]
+
+
+def taylor(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The value `(...)`, gradient `(..., d)` and Hessian `(..., d, d)` of a scalar function."""
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = variable(x)
+        value = function(x)
+        (gradient,) = gradients(value, [x], True)
+        (hessian,) = jacobians(gradient, [x], graph)
+    return (value, gradient, hessian) if graph else (value.detach(), gradient.detach(), hessian)
+
+
+def linearise(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The value `(..., p)` and Jacobian `(..., p, d)` of a vector function."""
+    graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = variable(x)
+        value = function(x)
+        (jacobian,) = jacobians(value, [x], graph)
+    return value if graph else value.detach(), jacobian
+
+
+def independent(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors themselves or, if one was computed from another, the leaves behind them all.
+
+    An adjoint solve differentiates by each of its parameters, so it would count twice what
+    reaches one of them through another.
+    """
+    tensors = list(tensors)
+    nodes = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in tensors}
+    ancestors: set[Any] = set()
+    frontier: set[Any] = nodes
+    while frontier:
+        frontier = {up for node in frontier for up, _ in node.next_functions if up} - ancestors
+        ancestors |= frontier
+    if nodes.isdisjoint(ancestors):
+        return tensors
+    return [node.variable for node in nodes | ancestors if hasattr(node, "variable")]
+
+
+def refuse_gradient(value: Tensor, order: int, reason: str) -> Tensor:
+    """The same value, but asking for its derivatives of that order (1 or 2) raises."""
+    if not value.requires_grad:
+        return value
+
+    def check(_: Tensor) -> None:
+        if order == 1 or torch.is_grad_enabled():  # grad mode is on under create_graph=True
+            raise RuntimeError(reason)
+
+    value = value.clone()
+    value.register_hook(check)
+    return value

@@ -1,0 +1,118 @@
+"""The linear-Gaussian chain solver, parallel in time."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_pathint.numerics import links
+from torch_pathint.numerics.links import Link, Weight
+from torch_pathint.numerics.matrices import log_det, mm, mv, root, sandwich, semidefinite, symmetric
+from torch_pathint.numerics.scan import each, rows, scan
+
+
+class Normal(NamedTuple):
+    mean: Tensor
+    cov: Tensor
+
+
+class _Affine(NamedTuple):
+    matrix: Tensor
+    offset: Tensor
+
+
+class _Point(NamedTuple):
+    x: Tensor
+
+
+def _walk(matrix: Tensor, offset: Tensor) -> Tensor:
+    """Solve x[k] = matrix[k] x[k - 1] + offset[k]."""
+    return scan(
+        _Affine(matrix[1:], offset[1:]),
+        _Point(offset[:1]),
+        lambda a, b: _Affine(mm(b.matrix, a.matrix), mv(b.matrix, a.offset) + b.offset),
+        lambda step, point: _Point(mv(step.matrix, point.x) + step.offset),
+    ).x
+
+
+def _push(link: Link, state: Normal) -> Normal:
+    zero = torch.zeros_like(state.cov)
+    moved = links.compose(Link(zero, *state, torch.zeros_like(state.mean), zero), link)
+    return Normal(moved.offset, symmetric(moved.noise))
+
+
+def _filter(chain: Link) -> Normal:
+    start = Normal(chain.offset[:1], chain.noise[:1])
+    return scan(rows(chain, slice(1, None)), start, links.compose, _push)
+
+
+class LinearChain:
+    """States x[0], ..., x[n], where link k leads to x[k] and `final` weighs x[n].
+
+    Link 0 is the start: its transition and weight are zero. Time is the first axis. Everything
+    is computed on demand.
+    """
+
+    def __init__(self, chain: Link, final: Weight | None = None) -> None:
+        self.links = chain
+        self.final = final or each(lambda field: field[:1] * 0, links.weight_of(chain))
+
+    @cached_property
+    def future(self) -> Weight:
+        """The weight that all later links put on each state. Its curvature is Riccati's S."""
+        backwards = each(lambda field: field[1:].flip(0), self.links)
+        found = scan(backwards, self.final, lambda a, b: links.compose(b, a), links.pull_back)
+        return each(lambda field: field.flip(0), found)
+
+    @cached_property
+    def _smoothed(self) -> Link:
+        """Each step given the future: together, the normalised measure as a Markov chain."""
+        return links.tilt(self.links, self.future)
+
+    @cached_property
+    def definite(self) -> Tensor:
+        """Whether the integral converges: the mean is a minimum of the action, not a saddle."""
+        return semidefinite(self._smoothed.noise).all(0)
+
+    @cached_property
+    def log_z(self) -> Tensor:
+        """The log of the integral over all states."""
+        return links.log_tilt(self.links, self.future).sum(0)
+
+    @cached_property
+    def log_volume(self) -> Tensor:
+        """The determinant's share of `log_z`."""
+        return -log_det(links.pivot(self.links, self.future)).sum(0) / 2
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return _walk(self._smoothed.transition, self._smoothed.offset)
+
+    @cached_property
+    def momentum(self) -> Tensor:
+        """The gradient of the future's log-weight at the mean."""
+        return self.future.slope - mv(self.future.curvature, self.mean)
+
+    @cached_property
+    def cov(self) -> Tensor:
+        matrix, noise = self._smoothed.transition, self._smoothed.noise
+        found = scan(
+            _Affine(matrix[1:], noise[1:]),
+            _Point(noise[:1]),
+            lambda a, b: _Affine(mm(b.matrix, a.matrix), sandwich(b.matrix, a.offset) + b.offset),
+            lambda step, point: _Point(sandwich(step.matrix, point.x) + step.offset),
+        )
+        return symmetric(found.x)
+
+    @cached_property
+    def filtered(self) -> Normal:
+        """The law of each state under the links up to it."""
+        return _filter(self.links)
+
+    def fluctuations(self, n: int, generator: torch.Generator) -> Tensor:
+        """Draws of the deviation from the mean, with the n draws on the second axis."""
+        step = self._smoothed
+        shape = (len(step.offset), n, *step.offset.shape[1:])
+        xi = step.offset.new_empty(shape).normal_(generator=generator)
+        return _walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))

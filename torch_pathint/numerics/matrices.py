@@ -1,0 +1,120 @@
+"""Batches of small matrices `(..., d, d)` and vectors `(..., d)`.
+
+For d = 1, and in part for d = 2, elementwise formulas are many times faster than `torch.linalg`.
+Nothing here raises on a singular matrix: one bad batch member must not stop the others.
+"""
+
+import torch
+from torch import Tensor
+
+_JITTER = 1e-11
+
+
+def eye(like: Tensor) -> Tensor:
+    """The identity on the last axis of `like`."""
+    return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def total(x: Tensor) -> Tensor:
+    """The sum over the last axis."""
+    return x.squeeze(-1) if x.shape[-1] == 1 else x.sum(-1)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return total(a * b)
+
+
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] == 1:
+        return a * b
+    if a.shape[-1] == 2:
+        return torch.addcmul(a[..., :1] * b[..., :1, :], a[..., 1:], b[..., 1:, :])
+    return a @ b
+
+
+def mv(a: Tensor, v: Tensor) -> Tensor:
+    if a.shape[-1] == 1:
+        return a.squeeze(-1) * v
+    return mm(a, v.unsqueeze(-1)).squeeze(-1)
+
+
+def sandwich(a: Tensor, b: Tensor) -> Tensor:
+    """`a b a^T`."""
+    return mm(mm(a, b), a.mT)
+
+
+def symmetric(a: Tensor) -> Tensor:
+    return a if a.shape[-1] == 1 else (a + a.mT) / 2
+
+
+def diagonal(a: Tensor) -> Tensor:
+    return a.diagonal(dim1=-2, dim2=-1)
+
+
+def plus_identity(a: Tensor) -> Tensor:
+    return a + (1 if a.shape[-1] == 1 else eye(a))
+
+
+def inverse(a: Tensor) -> Tensor:
+    if a.shape[-1] == 1:
+        return a.reciprocal()
+    if a.shape[-1] == 2:
+        p, q, r, s = a.flatten(-2).unbind(-1)
+        return (torch.stack([s, -q, -r, p], -1) / (p * s - q * r)[..., None]).unflatten(-1, (2, 2))
+    return torch.linalg.inv_ex(a).inverse
+
+
+def log_det(a: Tensor) -> Tensor:
+    """NaN where the determinant is negative."""
+    if a.shape[-1] == 1:
+        return a[..., 0, 0].log()
+    if a.shape[-1] == 2:
+        return (a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]).log()
+    return torch.logdet(a)
+
+
+def _correlation(cov: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Free of units, so that one jitter suits coordinates of any scale."""
+    variance = diagonal(cov).abs()
+    varies = variance > 0
+    scale = torch.where(varies, variance, 1).sqrt()
+    return cov / (scale[..., :, None] * scale[..., None, :]), scale, varies
+
+
+def root(cov: Tensor) -> Tensor:
+    """A differentiable `L` with `L L^T = cov`, for covariances that may be singular."""
+    correlation, scale, varies = _correlation(cov)
+    if cov.shape[-1] == 1:
+        return (scale * varies)[..., None]
+    factor, failed = torch.linalg.cholesky_ex(correlation + _JITTER * eye(cov))
+    if failed.any():  # rounding has left an eigenvalue below zero
+        lowest = torch.linalg.eigvalsh(correlation.detach())[..., :1, None].clamp(max=0)
+        factor = torch.linalg.cholesky(correlation + (_JITTER - 2 * lowest) * eye(cov))
+    return (scale * varies)[..., None] * factor
+
+
+def semidefinite(a: Tensor) -> Tensor:
+    """Whether each symmetric matrix is free of negative eigenvalues, up to rounding."""
+    if a.shape[-1] == 1:
+        return a[..., 0, 0] >= 0
+    return torch.linalg.cholesky_ex(_correlation(a)[0] + 1e-6 * eye(a)).info == 0
+
+
+def negative_part(a: Tensor) -> Tensor:
+    """The least positive semidefinite matrix whose addition makes a symmetric `a` so too."""
+    if a.shape[-1] == 1:
+        return (-a).clamp(min=0)
+    values, vectors = torch.linalg.eigh(a.detach().nan_to_num(0, 0, 0))
+    negative = (vectors * (values < 0).unsqueeze(-2)) @ vectors.mT
+    return -sandwich(negative, a)
+
+
+def range_inverse(cov: Tensor) -> Tensor:
+    """An inverse of a covariance that is valid on its range."""
+    correlation, scale, varies = _correlation(cov)
+    inverted = (
+        varies[..., None].to(cov.dtype)
+        if cov.shape[-1] == 1
+        else torch.linalg.pinv(correlation, rtol=1e-10, hermitian=True)
+    )
+    return inverted / (scale[..., :, None] * scale[..., None, :])

@@ -1,0 +1,75 @@
+"""Seeded random streams. The noise of any step can be drawn again without the steps before it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_pathint.numerics.arrays import count
+from torch_pathint.numerics.compilation import Kernel
+from torch_pathint.numerics.threefry import normals
+
+_LANES = 16  # whole vectors only: C++ leaves signed overflow undefined in a scalar tail
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The seed itself or, for None, one drawn from torch's global generator."""
+    if seed is None:
+        return int(torch.randint(2**62, ()))
+    count("seed", seed, least=0)
+    return int(seed)
+
+
+def derive_seed(seed: int, *purpose: int) -> int:
+    """A seed whose stream is independent of those for other purposes."""
+    return int(np.random.SeedSequence(seed, spawn_key=purpose).generate_state(1, np.uint64)[0] >> 1)
+
+
+def generator(seed: int, device: torch.device) -> torch.Generator:
+    """A private generator."""
+    return torch.Generator(device).manual_seed(seed)
+
+
+@contextmanager
+def global_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generator for a while, since `torch.distributions` can use no other."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+class TorchNoise:
+    """Standard normals from `torch.randn`: best for small jobs, and on a GPU."""
+
+    def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
+        self.seed, self.shape, self.like = seed, shape, like
+        self.generator = generator(seed, like.device)
+
+    def __call__(self, first: int, steps: int) -> Tensor:
+        """The noise of steps `first` to `first + steps - 1`, of shape `(steps, *shape)`."""
+        noise = self.like.new_empty(steps, *self.shape)
+        for k in range(steps):
+            noise[k].normal_(generator=self.generator.manual_seed(self.seed + first + k))
+        return noise
+
+
+class ThreefryNoise:
+    """The same service from a compiled counter-based generator: best for large jobs on a CPU."""
+
+    def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
+        self.shape, self.size, self.dtype = shape, math.prod(shape), like.dtype
+        self.key = torch.from_numpy(np.random.SeedSequence(seed).generate_state(4).view(np.int32))
+        self.columns = torch.arange(_LANES * math.ceil(self.size / (4 * _LANES)), dtype=torch.int32)
+        self.kernel = Kernel(normals, compile=True)
+
+    def __call__(self, first: int, steps: int) -> Tensor:
+        rows = torch.arange(first, first + steps, dtype=torch.int32)
+        with torch.no_grad():
+            noise = self.kernel(self.key, rows, self.columns)
+        return noise.view(steps, -1)[:, : self.size].view(steps, *self.shape).to(self.dtype)

@@ -1,0 +1,63 @@
+"""A grid of times that lands on every time that matters."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_pathint.numerics.arrays import check_size
+
+MAX_STEPS = 10**8
+_SLACK = 1e-4  # a gap this much over a whole number of steps is rounding, and gets no extra step
+
+
+@dataclass(frozen=True)
+class TimeGrid:
+    """Nodes `times`, float64 on the CPU. Each observation has a node of its own.
+
+    Observations at one time therefore sit on nodes joined by steps of length zero.
+    """
+
+    times: Tensor
+    observed: Tensor  # the node of each observation, increasing
+
+    @classmethod
+    def build(cls, knots: Tensor, observed: Tensor, dt: float) -> "TimeGrid":
+        """Split each gap between knots and sorted observation times into equal steps of <= dt."""
+        others = knots.unique()
+        stops, order = torch.cat([observed, others[~torch.isin(others, observed)]]).sort(stable=True)
+        gaps = stops.diff()
+        counts = (gaps / dt - _SLACK).ceil().clamp(min=1)
+        check_size("The time grid", int(counts.sum()), "Use a longer `dt`.", MAX_STEPS)
+        nodes = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).long()
+        gap = torch.repeat_interleave(counts.long())
+        fraction = (torch.arange(len(gap)) - nodes[gap]) / counts[gap]
+        times = torch.cat([stops[gap] + gaps[gap] * fraction, stops[-1:]])
+        return cls(times, nodes[order < len(observed)])
+
+    @property
+    def steps(self) -> int:
+        return len(self.times) - 1
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.times.diff()
+
+    @property
+    def middles(self) -> Tensor:
+        return self.times[:-1] + self.lengths / 2
+
+    def halved(self) -> "TimeGrid":
+        """The grid with every step cut in two."""
+        pairs = torch.stack([self.times[:-1], self.middles], 1).flatten()
+        return TimeGrid(torch.cat([pairs, self.times[-1:]]), 2 * self.observed)
+
+    def nodes(self, times: Tensor) -> Tensor:
+        """The last node at each of the times, so that all observations made then count."""
+        return torch.searchsorted(self.times, times, right=True) - 1
+
+    def plot_times(self, between: int) -> Tensor:
+        """The ends, the observation times, and up to `between` evenly spaced nodes."""
+        stride = 2 ** max(0, math.ceil(math.log2(self.steps / (between + 1))))
+        return torch.cat([self.times[::stride], self.times[self.observed], self.times[-1:]]).unique()

@@ -1,0 +1,1 @@
+"""Sampling methods: plain simulation and sequential Monte Carlo."""

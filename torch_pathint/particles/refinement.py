@@ -1,0 +1,112 @@
+"""The choice of step and number of particles."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_pathint.chain import Chain
+from torch_pathint.errors import DivergenceError
+from torch_pathint.model.model import Model
+from torch_pathint.particles.history import Filter
+from torch_pathint.particles.smc import Run
+from torch_pathint.posterior import Settings
+
+FIRST_N = 2**14
+FIRST_STEPS = 16
+MAX_STEPS = 2**17  # beyond those that the observations force
+MAX_STATE = 2**22  # particles x batch x coordinates
+MAX_WORK = 4 * 10**9  # the same, times steps
+
+
+def refine(
+    attempt: Callable[[float, int], Run], model: Model, given: int | None, settings: Settings
+) -> tuple[Run, Tensor]:
+    """A run that meets `tol` or the work limit, and the bias in log Z that its step leaves.
+
+    The bias is read from a second run on a coarser grid. Where that bias, or the like for the
+    moments, stands clear of the noise and matters, the step shrinks. Otherwise n grows.
+    """
+    tol, size = settings.tol, model.origin.numel()
+    n = given or max(256, min(FIRST_N, MAX_STATE // (4 * size)))
+    coarse_dt = settings.dt or model.span / FIRST_STEPS
+    compare = settings.dt is None and not _exact(model)
+    fine = None
+    while True:
+        dt, ratio = _finer(model, coarse_dt, settings.scheme) if compare else (coarse_dt, 1.0)
+        steps = model.grid(dt).steps
+        spare = MAX_WORK / (n * size * steps)
+        may_shrink = compare and model.span / dt < MAX_STEPS and (spare >= 4 or not given)
+        bias, too_coarse = torch.zeros(()), False
+        try:
+            if compare:
+                reuse = fine is not None and (fine.rollout.chain.dt, fine.rollout.n) == (coarse_dt, n)
+                coarse = fine if fine is not None and reuse else attempt(coarse_dt, n)
+            fine = attempt(dt, n)
+        except DivergenceError:
+            if not may_shrink:
+                raise
+            coarse_dt = dt
+            continue
+        if compare:
+            bias = (coarse.log_z - fine.log_z).double() / (ratio - 1)
+            noise = (coarse.variance + fine.variance).sqrt() / (ratio - 1)
+            shift, shift_noise = (value / (ratio - 1) for value in _moment_shift(coarse, fine))
+            too_coarse = _clear(bias * fine.reliable, noise, tol / 2) or _clear(
+                shift * fine.reliable[..., None], shift_noise, tol
+            )
+        if too_coarse and may_shrink:
+            coarse_dt, n = dt, n if spare >= 4 else n // 4
+            continue
+        excess = float(((fine.variance + bias.square()) / tol**2).max())
+        wanted = min(16.0, max(2.0, 1.3 * excess)) if fine.reliable.all() else 16.0
+        growth = min(wanted, spare, MAX_STATE / (n * size))
+        if given or (excess <= 1 and fine.reliable.all()) or growth < 1.5:
+            return fine, bias
+        n = 1024 * math.ceil(n * growth / 1024)
+
+
+def _exact(model: Model) -> bool:
+    """Whether a step of any length is free of error."""
+    noise = model.diffusion.traits
+    return model.drift is model.potential is None and noise.degree == 0 and not noise.timed
+
+
+def _finer(model: Model, dt: float, scheme: str | None) -> tuple[float, float]:
+    """A step that leaves about a quarter of the bias, and the ratio of the two biases.
+
+    Halving `dt` may not be enough, since it does nothing where observations are closer still.
+    """
+
+    def bias(dt: float) -> float:
+        chain = Chain(model, dt, scheme)
+        return float((chain.grid.lengths ** (1 + chain.order)).sum())
+
+    coarse = bias(dt)
+    while (ratio := coarse / bias(dt := dt / 2)) < 3:
+        pass
+    return dt, ratio
+
+
+def _moment_shift(coarse: Run, fine: Run) -> tuple[Tensor, Tensor]:
+    """How far the filter's mean and spread differ, in units of its spread, and the noise in that."""
+    model = fine.rollout.model
+    shared = fine.rollout.grid.times[-1:]
+    if model.outputs is not None and len(fine.snapshots) > 1 and len(coarse.snapshots) > 1:
+        shared = torch.cat([model.outputs, shared])
+
+    def moments(run: Run) -> Tensor:
+        found = Filter(model, run.rollout.grid.nodes(shared).tolist(), lambda: run.snapshots)
+        return torch.stack([found.mean, found.std]).reshape(2, len(shared), *model.batch, -1)
+
+    before, after = moments(coarse), moments(fine)
+    scale = after[1] + 0.1 * after[0].abs() + torch.finfo(after.dtype).tiny
+    noise = (1 / coarse.least_ess + 1 / fine.least_ess + coarse.variance + fine.variance).sqrt()
+    return (before - after) / scale, 2 * noise[..., None] * after[1] / scale
+
+
+def _clear(values: Tensor, noise: Tensor, limit: float) -> bool:
+    """Whether any value exceeds both the limit and what noise would give among so many."""
+    chance = 2 + math.sqrt(2 * math.log(values.numel()))
+    return bool(((values.abs() > limit) & (values.abs() > chance * noise)).any())

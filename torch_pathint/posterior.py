@@ -1,0 +1,206 @@
+"""The one result that every method returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_pathint.model.model import Model
+from torch_pathint.numerics.arrays import check_size, count
+from torch_pathint.numerics.matrices import diagonal
+from torch_pathint.numerics.noise import generator, resolve_seed
+from torch_pathint.reporting.plots import plot_bands
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The checked options of `solve`, as a method receives them."""
+
+    dt: float | None
+    scheme: str | None
+    tol: float
+    seed: int | None
+    compile: bool | None
+    progress: bool | None
+
+
+class Method(ABC):
+    """A way to solve problems. Each is a small frozen dataclass of options."""
+
+    @abstractmethod
+    def run(self, model: Model, settings: Settings) -> "Posterior":
+        """Solve. Callers go through `solve`."""
+
+
+class Marginals(ABC):
+    """Moments at the output times, each computed when first read.
+
+    Subclasses give them with one last axis; the shape of a recorded value is restored here.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._tail = (model.dim,) if model.record is None else model.record.tail
+        self._grad = torch.is_grad_enabled()
+
+    @abstractmethod
+    def _mean(self) -> Tensor: ...
+
+    @abstractmethod
+    def _cov(self) -> Tensor: ...
+
+    def _variance(self) -> Tensor:
+        return diagonal(self._cov())
+
+    def _shaped(self, value: Tensor, axes: int = 1) -> Tensor:
+        return value.reshape(value.shape[:-axes] + self._tail * axes).to(self.model.dtype)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """`(K, *batch, d)`."""
+        with torch.set_grad_enabled(self._grad):
+            return self._shaped(self._mean())
+
+    @cached_property
+    def std(self) -> Tensor:
+        """`(K, *batch, d)`."""
+        with torch.set_grad_enabled(self._grad):
+            variance = self._variance()
+            varies = variance > 0  # the root's gradient at zero would be infinite
+            return self._shaped(torch.where(varies, variance, 1).sqrt() * varies)
+
+    @cached_property
+    def cov(self) -> Tensor:
+        """`(K, *batch, d, d)`."""
+        with torch.set_grad_enabled(self._grad):
+            return self._shaped(self._cov(), 2)
+
+
+class Paths(Marginals):
+    """Marginals of a law from which whole paths can be drawn."""
+
+    @abstractmethod
+    def _sample(self, n: int, generator: torch.Generator) -> Tensor: ...
+
+    def sample(self, n: int, seed: int | None) -> Tensor:
+        return self._shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A local minimum of the action: `(K, *batch, d)` at the output times, and `(*batch,)`."""
+
+    x: Tensor
+    p: Tensor  # just after any observation at that time
+    velocity: Tensor  # beta = b + nu p
+    action: Tensor
+    weight: Tensor  # its share of Z
+
+
+@dataclass(eq=False, repr=False)
+class Posterior:
+    """log Z, and the law of the paths under the weights.
+
+    Attributes:
+        log_z: `(*batch,)`, differentiable.
+        log_z_error: about one standard deviation, covering sampling and any step that the solver
+            chose. None for an approximation whose bias is unknown.
+        reliable: `(*batch,)`, false where the result or its error bar cannot be trusted.
+        times: the output times `(K,)`, float64.
+        method, dt: the resolved settings. Passing them back to `solve` repeats the work.
+        filtered: `mean`, `std` and `cov` given the past alone; None if the method has no filter.
+        modes: the minima that `Gaussian` found, heaviest first. `mode` is the first.
+        diagnostics: figures particular to the method.
+    """
+
+    log_z: Tensor
+    log_z_error: Tensor | None
+    reliable: Tensor
+    times: Tensor
+    method: Method
+    dt: float
+    smoothed: Paths
+    filtered: Marginals | None = None
+    modes: Sequence[Mode] = ()
+    diagnostics: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def mean(self) -> Tensor:
+        """The smoother's mean, `(K, *batch, d)`."""
+        return self.smoothed.mean
+
+    @property
+    def std(self) -> Tensor:
+        """The smoother's standard deviation, `(K, *batch, d)`."""
+        return self.smoothed.std
+
+    @property
+    def cov(self) -> Tensor:
+        """The smoother's covariance, `(K, *batch, d, d)`."""
+        return self.smoothed.cov
+
+    @property
+    def mode(self) -> Mode:
+        """The most probable path."""
+        if not self.modes:
+            raise AttributeError("Only `Gaussian()` finds a `mode`; pass it as `method`")
+        return self.modes[0]
+
+    def sample(self, n: int, seed: int | None = None) -> Tensor:
+        """Paths drawn from the smoother, `(K, n, *batch, d)`."""
+        n, model = count("n", n), self.smoothed.model
+        check_size("The paths", len(self.times) * n * model.origin.numel(), "Draw fewer.")
+        return self.smoothed.sample(n, seed)
+
+    def plot(self, samples: int = 5, member: int = 0) -> "Figure":
+        """The mean, a band of two standard deviations, some paths and the observations.
+
+        The first six coordinates get a panel each. `member` counts through the flattened batch.
+        """
+        model = self.smoothed.model
+
+        def pick(values: Tensor, lead: int = 1) -> Any:
+            rows = values.detach().cpu().reshape(*values.shape[:lead], model.batch.numel(), -1)
+            return rows[..., member, :6].numpy()
+
+        points, seen = None, model.likelihood
+        if seen is not None and seen.term is None and model.record is None:
+            values = torch.where(seen.seen, seen.values, torch.nan)[:, 0]
+            points = seen.times.numpy(), pick(values.expand(-1, *model.origin.shape))
+        paths = pick(self.sample(samples, seed=0), 2) if samples else None
+        return plot_bands(self.times.cpu().numpy(), pick(self.mean), pick(self.std), paths, points)
+
+    def __repr__(self) -> str:
+        values, errors = self.log_z.detach().flatten(), self.log_z_error
+        shown = [f"{value:.6g}" for value in values[:4].tolist()]
+        if errors is not None:
+            spreads = errors.flatten()[:4].tolist()
+            shown = [f"{value} +- {error:.2g}" for value, error in zip(shown, spreads, strict=True)]
+        notes = [f" ... ({len(values)} values)"] if len(values) > 4 else []
+        notes += [" (an approximation; its bias is unknown)"] if errors is None else []
+        notes += [] if self.reliable.all() else [" NOT RELIABLE"]
+        return f"log Z = {', '.join(shown)}{''.join(notes)}\n{self.method}, dt = {self.dt:.4g}"
+
+
+class Posteriors(tuple[Posterior, ...]):
+    """The results for a list of problems, whose `log_z`, error and flag also come stacked."""
+
+    @property
+    def log_z(self) -> Tensor:
+        return torch.stack([post.log_z for post in self])
+
+    @property
+    def log_z_error(self) -> Tensor | None:
+        errors = [post.log_z_error for post in self if post.log_z_error is not None]
+        return torch.stack(errors) if len(errors) == len(self) else None
+
+    @property
+    def reliable(self) -> Tensor:
+        return torch.stack([post.reliable for post in self])

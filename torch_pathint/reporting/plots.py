@@ -1,0 +1,37 @@
+"""Plots of arrays."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def plot_bands(
+    times: np.ndarray,
+    mean: np.ndarray,
+    std: np.ndarray,
+    paths: np.ndarray | None,
+    points: tuple[np.ndarray, np.ndarray] | None,
+) -> "Figure":
+    """One panel per coordinate of `mean` and `std` `(K, d)`, `paths` `(K, n, d)` and `points`."""
+    from matplotlib import pyplot  # takes most of a second, so only those who plot pay
+
+    order, d = times.argsort(), mean.shape[-1]
+    times, mean, std = times[order], mean[order], std[order]
+    figure, axes = pyplot.subplots(
+        d, sharex=True, squeeze=False, figsize=(8, 1.6 + 2 * d), layout="constrained"
+    )
+    for i, panel in enumerate(axes[:, 0]):
+        low, high = mean[:, i] - 2 * std[:, i], mean[:, i] + 2 * std[:, i]
+        panel.fill_between(times, low, high, color="C0", alpha=0.2, linewidth=0, label="2 sd")
+        if paths is not None:
+            panel.plot(times, paths[order, :, i], color="C0", alpha=0.35, linewidth=0.6)
+        panel.plot(times, mean[:, i], color="C0", linewidth=2, label="mean")
+        if points is not None:
+            panel.plot(points[0], points[1][:, i], "k.", markersize=4, label="observed")
+        panel.set_ylabel(f"x[{i}]" if d > 1 else "x")
+    axes[0, 0].legend()
+    axes[-1, 0].set_xlabel("t")
+    return figure

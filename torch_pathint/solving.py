@@ -1,0 +1,91 @@
+"""The entry point, and the default's choice of method."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from torch_pathint.gaussian.kalman import Kalman
+from torch_pathint.gaussian.method import Gaussian
+from torch_pathint.model.model import Model
+from torch_pathint.model.problem import Problem
+from torch_pathint.numerics.arrays import as_finite, one_of, positive
+from torch_pathint.numerics.noise import derive_seed
+from torch_pathint.particles.method import Particles
+from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
+
+
+@overload
+def solve(problem: Problem, method: Method | None = None, **options: Any) -> Posterior: ...
+@overload
+def solve(problem: Sequence[Problem], method: Method | None = None, **options: Any) -> Posteriors: ...
+def solve(  # type: ignore[misc]
+    problem: Problem | Sequence[Problem],
+    method: Method | None = None,
+    *,
+    times: Any = None,
+    dt: float | None = None,
+    scheme: str | None = None,
+    tol: float = 0.01,
+    seed: int | None = None,
+    record: Callable[..., Tensor] | None = None,
+    compile: bool | None = None,
+    progress: bool | None = None,
+) -> Posterior | Posteriors:
+    """log Z, with the filtered and smoothed paths.
+
+    Args:
+        problem: a `Problem`, or a list of them, which gives a tuple of results.
+        method: None is `Kalman()` where that is exact, and `Particles()` elsewhere.
+        times: the output times. By default the ends, the observation times, and some between.
+        dt: the longest step. With None the answer is for continuous time; otherwise it is for
+            that discrete chain, and the error leaves out the step.
+        scheme: "euler" is the papers' chain, and "heun" is second order for additive noise. None
+            takes the best that the method and the problem allow.
+        tol: whatever was left open is refined until the error in log Z is at most this.
+        seed: None follows `torch.manual_seed`.
+        record: a function `(t, x)` whose values are reported in place of the state.
+        compile: whether particles move by compiled code. None decides from the size of the job.
+        progress: whether to show a bar. None shows one on a terminal, for long jobs.
+
+    >>> from torch_pathint import systems
+    >>> round(float(solve(systems.harmonic()).log_z), 5)
+    -3.64406
+    """
+    one_of("scheme", scheme, (None, "euler", "heun"))
+    if not isinstance(method, Method | None):
+        raise TypeError(f"`method` must be None or an instance such as `Particles()`, not {method!r}")
+
+    def one(problem: Any, seed: int | None) -> Posterior:
+        model = Model(problem, times, record)
+        step, accuracy = model.step_length(dt), positive("tol", tol)
+        chosen = method or (Kalman() if model.linear and scheme != "heun" else Particles())
+        with torch.set_grad_enabled(model.differentiable):
+            return chosen.run(model, Settings(step, scheme, accuracy, seed, compile, progress))
+
+    if not isinstance(problem, list | tuple):
+        return one(problem, seed)
+    seeds = (None if seed is None else derive_seed(seed, k) for k in range(len(problem)))
+    return Posteriors(map(one, problem, seeds))
+
+
+def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor:
+    """The field beta(t, x) = b + nu p: the velocity of the most probable path that starts at (t, x).
+
+    This is Wiegerinck and Kappen's eq. 20. `x` is `(..., *batch, d)`, and so is the result.
+
+    >>> from torch_pathint import systems
+    >>> velocity(systems.harmonic(), 0.0, [[1.0], [2.0]])
+    tensor([[-0.7616],
+            [-1.5232]])
+    """
+    origin, (t0, tf), seen = Model(problem).origin, problem.t_span, problem.observations
+    if not t0 <= t < tf:
+        raise ValueError(f"`t` must satisfy {t0:g} <= t < {tf:g}, not {t!r}")
+    x = torch.atleast_1d(as_finite("x", x)).to(origin)
+    if x.shape[-1] != origin.shape[-1]:
+        raise ValueError(f"`x` has shape {tuple(x.shape)}; its last axis must be {origin.shape[-1]}")
+    seen = None if seen is None else seen.after(t)
+    rest = problem.replace(start=x, start_std=None, t_span=(t, tf), observations=seen)
+    return solve(rest, Gaussian("mode"), times=[t], tol=tol).mode.velocity[0]
