@@ -53,7 +53,7 @@ class Diffusion:
         """sigma xi."""
         if self.diagonal:
             return amplitude * xi
-        return xi @ amplitude.mT if amplitude.ndim == 2 else mv(amplitude, xi)
+        return mv(amplitude, xi)
 
     def matrix(self, amplitude: Tensor) -> Tensor:
         """sigma as `(..., d, m)`."""

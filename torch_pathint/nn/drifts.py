@@ -31,8 +31,7 @@ class LinearDrift(nn.Module):
         coefficient(self, "offset", 0 * self.matrix.detach()[..., 0] if offset is None else offset)
 
     def forward(self, t: Tensor, x: Tensor) -> Tensor:
-        matrix = self.matrix.to(x.dtype)
-        return (x @ matrix.mT if matrix.ndim == 2 else mv(matrix, x)) + self.offset.to(x.dtype)
+        return mv(self.matrix.to(x.dtype), x) + self.offset.to(x.dtype)
 
 
 class PolynomialDrift(nn.Module):

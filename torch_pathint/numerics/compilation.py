@@ -6,34 +6,47 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _log = logging.getLogger("torch_pathint")
 _MODELS_PER_PROCESS = 256
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], fuse: bool) -> Callable[..., Any]:
     # Every model is one more specialisation of the same function, and the default allows eight.
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MODELS_PER_PROCESS)
-    options: Any = {"cpp.enable_floating_point_contract_flag": "fast"}
+    options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
     return torch.compile(function, fullgraph=True, dynamic=True, options=options)
+
+
+def for_compiler(tensor: Tensor, particles: int) -> Tensor:
+    """The tensor with every axis but that of the particles marked as fixed in length."""
+    torch._dynamo.mark_static(tensor, [axis for axis in range(tensor.ndim) if axis != particles])
+    return tensor
+
+
+def coordinates_first(x: Tensor) -> Tensor:
+    """The same values with each coordinate contiguous, so that loops vectorise over particles."""
+    return x.movedim(-1, 0).contiguous().movedim(0, -1)
 
 
 class Kernel:
     """A function that runs compiled if asked to, and eagerly once compilation has failed.
 
     It fails when the model branches in Python on a tensor, or when there is no C++ compiler.
+    With `fuse`, the `torch.stack` that ends most drifts is merged into the loops around it.
     """
 
-    def __init__(self, function: Callable[..., Any], compile: bool) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], compile: bool, fuse: bool = False) -> None:
+        self.function, self.fuse = function, fuse
         self.compiled = compile
 
     def __call__(self, *args: Any) -> Any:
         if self.compiled:
             try:
-                return _compiled(self.function)(*args)
+                return _compiled(self.function, self.fuse)(*args)
             except (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,

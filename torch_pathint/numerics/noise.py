@@ -12,6 +12,7 @@ from torch_pathint.numerics.arrays import count
 from torch_pathint.numerics.compilation import Kernel
 from torch_pathint.numerics.threefry import normals
 
+BLOCK = 8  # steps of noise that the compiled generator makes at once
 _LANES = 16  # whole vectors only: C++ leaves signed overflow undefined in a scalar tail
 
 
@@ -65,11 +66,26 @@ class ThreefryNoise:
     def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
         self.shape, self.size, self.dtype = shape, math.prod(shape), like.dtype
         self.key = torch.from_numpy(np.random.SeedSequence(seed).generate_state(4).view(np.int32))
-        self.columns = torch.arange(_LANES * math.ceil(self.size / (4 * _LANES)), dtype=torch.int32)
+        self.columns = torch.arange(_LANES * math.ceil(self.size / _LANES), dtype=torch.int32)
         self.kernel = Kernel(normals, compile=True)
+        self.number, self.block = -1, like
+        # Freeing a large array raises glibc's threshold for returning memory to the system, which
+        # otherwise makes every block fault its pages in anew.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
+
+    def _rows(self, number: int) -> Tensor:
+        if number != self.number:
+            self.number = number
+            with torch.no_grad():
+                block = self.kernel(self.key, torch.tensor(number, dtype=torch.int32), self.columns)
+            block = block[:, : self.size].to(self.dtype)
+            self.block = block.view(BLOCK, self.shape[-1], *self.shape[:-1])
+        return self.block
 
     def __call__(self, first: int, steps: int) -> Tensor:
-        rows = torch.arange(first, first + steps, dtype=torch.int32)
-        with torch.no_grad():
-            noise = self.kernel(self.key, rows, self.columns)
-        return noise.view(steps, -1)[:, : self.size].view(steps, *self.shape).to(self.dtype)
+        number, row = divmod(first, BLOCK)
+        noise = self._rows(number)[row : row + steps]
+        rest = steps - len(noise)
+        if rest:
+            noise = torch.cat([noise, self._rows(number + 1)[:rest]])
+        return noise.movedim(1, -1)

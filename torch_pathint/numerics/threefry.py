@@ -61,7 +61,13 @@ def box_muller(radial: Tensor, angular: Tensor) -> list[Tensor]:
     return [radius * (cos * cos - sin * sin), radius * (2 * sin * cos)]
 
 
-def normals(key: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Normals of shape `(rows, 4, columns)`, each a function of the key and its position alone."""
-    a, b, c, d = threefry(key.unbind(), (columns, rows[:, None], 0, 0))
-    return torch.stack([*box_muller(a, b), *box_muller(c, d)], 1)
+def normals(key: Tensor, block: Tensor, columns: Tensor) -> Tensor:
+    """Normals `(8, columns)`, each a function of the key, the block's number and its position.
+
+    One loop over columns fills all rows, so each thread makes the noise that it will use.
+    """
+    rows = []
+    for half in range(2):
+        a, b, c, d = threefry(key.unbind(), (columns, block, half, 0))
+        rows += [*box_muller(a, b), *box_muller(c, d)]
+    return torch.stack(rows)

@@ -13,7 +13,7 @@ from torch_pathint.chain import Chain
 from torch_pathint.errors import DivergenceError
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
-from torch_pathint.numerics.compilation import Kernel
+from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
 from torch_pathint.numerics.noise import ThreefryNoise, TorchNoise, derive_seed
 from torch_pathint.particles.score import Score
 from torch_pathint.reporting.progress import progress_bar
@@ -21,7 +21,6 @@ from torch_pathint.reporting.progress import progress_bar
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
 CHECKPOINT_FROM = 10**7  # likewise; from here on gradients recompute steps in place of storing them
 UNROLL = 8  # steps per compiled call, over which a state stays in registers
-_BLOCK_NOISE = 2**22  # numbers per compiled call, so that the noise stays in cache
 _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
 _HUGE = 1e6
 
@@ -34,14 +33,13 @@ class Rollout:
         model.require_density("Sampling")
         self.chain, self.model, self.grid, self.n, self.seed = chain, model, chain.grid, n, seed
         self.size = n * model.origin.numel()
-        check_size("One state of all particles", self.size, "Use fewer particles.", 2**29)
+        check_size("One state of all particles", self.size, "Use fewer particles.", 2**28)
         work = self.size * self.grid.steps
         compile = work >= COMPILE_FROM if compile is None else compile
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
         self.noise = source(derive_seed(seed, 0), shape, model.origin)
-        self.kernel = Kernel(Chain.advance, compile)
-        self.unroll = max(1, min(UNROLL, 2 ** int(math.log2(_BLOCK_NOISE / math.prod(shape)))))
+        self.kernel = Kernel(Chain.advance, compile, fuse=True)
         self.checkpoints = work >= CHECKPOINT_FROM and model.differentiable
         self.score = Score(chain)
         self.scored = self.score.needed and model.differentiable
@@ -96,13 +94,17 @@ class Rollout:
     def _run(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
         scored = self.scored and torch.is_grad_enabled()
         while first < last:
-            unrolled = self.kernel.compiled and not scored and last - first >= self.unroll
-            steps = self.unroll if unrolled else 1
+            unrolled = self.kernel.compiled and not scored and last - first >= UNROLL
+            steps = UNROLL if unrolled else 1
             times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
             if scored:
                 x, log_weights = self.score.step(first, x, log_weights, xi[0])
+            elif self.kernel.compiled:
+                state = for_compiler(coordinates_first(x), 0), for_compiler(log_weights, 0)
+                times, xi = for_compiler(times, -1), for_compiler(xi, 1)
+                x, log_weights = self.kernel(self.chain, times, *state, xi)
             else:
-                x, log_weights = self.kernel(self.chain, times, x, log_weights, xi)
+                x, log_weights = self.chain.advance(times, x, log_weights, xi)
             first += steps
         return x, log_weights
 
