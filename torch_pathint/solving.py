@@ -46,7 +46,8 @@ def solve(  # type: ignore[misc]
         tol: whatever was left open is refined until the error in log Z is at most this.
         seed: None follows `torch.manual_seed`.
         record: a function `(t, x)` whose values are reported in place of the state.
-        compile: whether particles move by compiled code. None decides from the size of the job.
+        compile: whether particle steps and Newton steps are compiled. None compiles large
+            particle jobs only.
         progress: whether to show a bar. None shows one on a terminal, for long jobs.
 
     >>> from torch_pathint import systems

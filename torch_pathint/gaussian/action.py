@@ -10,7 +10,6 @@ which needs no inverse of the noise: where there is none, p is a Lagrange multip
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ from torch_pathint.gaussian.hamiltonian import Hamiltonian, Local
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.derivatives import taylor
 from torch_pathint.numerics.linear_chain import LinearChain
-from torch_pathint.numerics.links import Link, Weight
+from torch_pathint.numerics.lazy import lazy
+from torch_pathint.numerics.links import Link, Weight, rate
 from torch_pathint.numerics.matrices import dot, eye, inverse, mm, mv, plus_identity, sandwich
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -35,7 +35,7 @@ def on_nodes(starts: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([starts[:1], starts[1:] + ends[:-1], ends[-1:]])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Expansion:
     """The action about a path, as a linear-Gaussian chain for the deviation from it."""
 
@@ -57,7 +57,7 @@ class Expansion:
         links = Link(self.transition, self.offset, self.noise, *weights)
         return LinearChain(links, Weight(slope[-1:], curvature[-1:]))
 
-    @cached_property
+    @lazy
     def solved(self) -> LinearChain:
         return self.chain()
 
@@ -82,7 +82,7 @@ class Expansion:
         return self.p[1:]
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepExpansion(Expansion):
     """An `Expansion` of the discrete action, with the parts that it was made from."""
 
@@ -98,6 +98,12 @@ class StepExpansion(Expansion):
     def departure(self) -> Tensor:
         return self.p[1:] + self.ends.force.chunk(2)[0]
 
+    @property
+    def stiffness(self) -> Tensor:
+        """The longest step in units of the fastest time scale there, `(n, *batch)`."""
+        fields = self.ends.jacobian, self.ends.noise, self.ends.curvature
+        return rate(*(torch.add(*field.chunk(2)) for field in fields)).amax(0).nan_to_num(0, 0)
+
 
 class Action:
     """The action on one grid, by Euler's rule or the trapezoidal rule.
@@ -106,8 +112,8 @@ class Action:
     time, so its error is a series in dt^2 whatever the noise.
     """
 
-    def __init__(self, model: Model, grid: TimeGrid, euler: bool) -> None:
-        self.model, self.grid, self.euler = model, grid, euler
+    def __init__(self, model: Model, grid: TimeGrid, euler: bool, compile: bool = False) -> None:
+        self.model, self.grid, self.euler, self.compile = model, grid, euler, compile
         t, t_potential, dt = step_times(model, grid, euler).unbind(-1)
         first = dt if euler else dt / 2
         killing = t_potential.repeat(2), torch.cat([dt - first, first])
@@ -116,7 +122,7 @@ class Action:
         self.start_cov = model.start.cov
 
     def halved(self) -> "Action":
-        return Action(self.model, self.grid.halved(), self.euler)
+        return Action(self.model, self.grid.halved(), self.euler, self.compile)
 
     def node_costs(self, x: Tensor) -> Tensor:
         """-log p(y | x) + terminal, and what a Gaussian leaves out of -log prior: `(n, *batch)`."""
@@ -143,10 +149,12 @@ class Action:
         """The points at which `self.hamiltonian` is evaluated."""
         return torch.cat([x[:-1], x[1:]]), torch.cat([p[1:], p[1:]])
 
-    def evaluate(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
-        """The `cost` and `defect` of `expand`, without derivatives."""
-        lagrangian, velocity, _ = self.hamiltonian.values(*self.ends(x, p))
-        return self.totals(x, p, lagrangian, velocity, self.node_costs(x))
+    def evaluate(self, x: Tensor, p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The `cost` and `defect` of `expand`, and the defect's derivative by p, nu dt."""
+        lagrangian, velocity, noise = self.hamiltonian.values(*self.ends(x, p))
+        noise = torch.add(*noise.chunk(2))
+        noise = before(self.start_cov, noise.expand(-1, *x.shape[1:], -1))
+        return *self.totals(x, p, lagrangian, velocity, self.node_costs(x)), noise
 
     def expand(self, x: Tensor, p: Tensor) -> StepExpansion:
         ends = self.hamiltonian.expand(*self.ends(x, p))

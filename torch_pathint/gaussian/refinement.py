@@ -9,18 +9,17 @@ from torch import Tensor
 
 from torch_pathint.gaussian.action import Action, StepExpansion
 from torch_pathint.gaussian.newton import minimise
-from torch_pathint.gaussian.search import MAX_NUMBERS, duplicates, path_numbers, search, select
+from torch_pathint.gaussian.search import MAX_NUMBERS, duplicates, misfits, path_numbers, resting, search, select
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.extrapolation import GRIDS, extrapolation_error, path_error
-from torch_pathint.numerics.links import rate
 from torch_pathint.numerics.resampling import identity
 from torch_pathint.numerics.scan import interleave
 from torch_pathint.posterior import Settings
 
 Level = tuple[Action, StepExpansion]
 _RESOLVED = 2.0  # the most that a step may be, in units of the fastest time scale
-_RETRIES = 3
+_SEARCHES = 4
 _REFINED_NUMBERS = 2**24
 
 
@@ -66,30 +65,30 @@ def find_minima(
     euler = settings.scheme == "euler" or model.period is not None
     free = settings.dt is None
     dt = settings.dt or model.span / (32 if model.origin.numel() * model.dim <= 64 else 8)
-    failures = 0
+    searches = 0
     while True:
-        action = Action(model, model.grid(dt), euler)
+        action = Action(model, model.grid(dt), euler, bool(settings.compile))
         remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
         check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
         may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS
-        here, real = search(action, starts)
-        minima = Minima([(action, here)], real, dt)
-        excess = _stiffness(here, real, euler) / _RESOLVED
-        if excess <= 1 or not may_shrink:
+        stiffest = (_RESOLVED / 4 if euler else _RESOLVED) if may_shrink else math.inf
+        rest = resting(action)
+        excess = float(rest.stiffness.max()) / stiffest
+        if excess <= 1:
+            here, real = search(action, rest, starts, stiffest)
+            excess = float((here.stiffness * real).max()) / stiffest
+        if excess <= 1:
+            minima = Minima([(action, here)], real, dt)
             _follow(minima, settings.tol, halvings if free or halvings else 0, estimate)
-            failures += 1
-            if minima.found.all() or not may_shrink or failures > _RETRIES or model.linear:
+            searches += 1
+            # A grid that had to be halved often may have hidden the best minimum from the search.
+            excess = 2.0 ** (minima.halvings + 1 - GRIDS)
+            doubt = searches == 1 and excess > 1 and misfits(*minima.levels[-1])
+            settled = minima.found.all() and not doubt
+            if settled or not may_shrink or searches == _SEARCHES or model.linear:
                 return minima
         shrink = 2 ** math.ceil(math.log2(min(16, max(2, excess))))
         dt = float(action.grid.lengths.max()) / shrink
-
-
-def _stiffness(here: StepExpansion, real: Tensor, euler: bool) -> float:
-    """The largest product of a step and a rate, along the minima."""
-    ends = here.ends
-    jacobian, noise = (torch.add(*field.chunk(2)) for field in (ends.jacobian, ends.noise))
-    rates = rate(jacobian, noise, torch.add(*ends.curvature.chunk(2))).amax(0)
-    return float((rates.nan_to_num(0, 0) * real).max()) * (4 if euler else 1)
 
 
 def _follow(

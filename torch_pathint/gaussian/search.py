@@ -1,6 +1,7 @@
 """The search for all minima of the action that matter."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,34 +15,58 @@ from torch_pathint.numerics.matrices import diagonal, dot, eye, mv, negative_par
 from torch_pathint.numerics.noise import generator
 from torch_pathint.numerics.resampling import take
 
-FIRST_STARTS = 8
+STARTS = 8
 MAX_STARTS = 256
 MAX_NUMBERS = 2**26  # nodes x paths x batch x d^2
-_NEGLIGIBLE = 20.0  # in log Z
+_NEGLIGIBLE = 14.0  # in log Z
 _SAME = 1e-3  # squared distance between two sequences of unit noises
 
 
-def search(action: Action, starts: int | None) -> tuple[StepExpansion, Tensor]:
+def resting(action: Action) -> StepExpansion:
+    """The expansion about the path that stays at the start."""
+    origin = action.model.origin
+    x = origin.double().expand(action.grid.steps + 1, 1, *origin.shape)
+    return action.expand(x, torch.zeros_like(x))
+
+
+def search(
+    action: Action, rest: StepExpansion, starts: int | None, stiffest: float
+) -> tuple[StepExpansion, Tensor]:
     """Distinct minima, heaviest first, and which of the `(n, *batch)` places really hold one.
 
-    With `starts=None`, the number of first guesses doubles for as long as new minima turn up.
+    With `starts=None` the number of first guesses doubles until it is 8 for each minimum found,
+    unless the minima are stiffer than `stiffest`, which shows that the grid is too coarse.
     """
     model = action.model
     room = max(1, MAX_NUMBERS // path_numbers(action))
-    fixed = starts is not None or model.linear  # a quadratic action has one minimum
-    count = starts or (1 if model.linear else min(FIRST_STARTS, room))
-    x = _guesses(action, 0, count)
+    count = starts or (1 if model.linear else min(STARTS, room))  # a quadratic has one minimum
+    x = _guesses(action, rest, 0, count)
     found, real = _distinct(action, *minimise(action, x, torch.zeros_like(x)))
-    if not real[0].all() and not model.linear:
+    if not model.linear and (not real[0].all() or misfits(action, found)):
         found, real = _add(action, found, real, _tracked(action))
     if not real[0].all():
         _check_values(action, x)
-    known = torch.ones_like(real.sum(0))
-    while not fixed and (real.sum(0) > known).any() and 2 * count <= min(MAX_STARTS, room):
-        known = real.sum(0)
-        found, real = _add(action, found, real, _guesses(action, count, 2 * count))
+    while (
+        not (starts or model.linear)
+        and 2 * count <= min(2 * STARTS * len(real) - 1, MAX_STARTS, room)
+        and (found.stiffness * real).max() <= stiffest
+    ):
+        found, real = _add(action, found, real, _guesses(action, rest, count, 2 * count))
         count *= 2
     return found, real
+
+
+def misfits(action: Action, found: StepExpansion) -> bool:
+    """Whether the first path needs far more noise, or fits the data far worse, than chance would."""
+    model, seen = action.model, action.model.likelihood
+    chi_squared = dot(found.p[:, 0], mv(found.noise[:, 0], found.p[:, 0])).sum(0)
+    if seen is None:
+        return bool((chi_squared > (25 if model.weights else _SAME)).any())
+    if seen.gaussian:
+        fit = seen.log_peak - seen(found.x[action.grid.observed, :1])
+        chi_squared = chi_squared + 2 * fit.sum((0, 1))
+    values = seen.seen.sum((0, 1, -1))
+    return bool((chi_squared > values + 6 * (2 * values).sqrt()).any())
 
 
 def path_numbers(action: Action) -> int:
@@ -56,20 +81,18 @@ def _add(
     return _distinct(action, *minimise(action, x, p))
 
 
-def _guesses(action: Action, first: int, last: int) -> Tensor:
+def _guesses(action: Action, rest: StepExpansion, first: int, last: int) -> Tensor:
     """First guesses number `first` to `last - 1`, the same for every call.
 
     Guess 0 stays at the start. Guess 1 ignores the drift and goes where the costs want it. The
     others are mirrored pairs of smooth noise paths, of 1, 2 and 4 times the typical size.
     """
-    model, d = action.model, action.model.dim
-    x = model.origin.double().expand(action.grid.steps + 1, 1, *model.origin.shape)
+    model, d, x = action.model, action.model.dim, rest.x
     if last == 1:
         return x
-    here = action.expand(x, torch.zeros_like(x))
-    still = before(x.new_zeros(()), eye(x).expand_as(here.transition[1:]))
-    driftless = StepExpansion(**{**vars(here), "transition": still, "offset": 0 * x})
-    greedy = x + driftless.chain(here.curvature + negative_part(here.curvature)).mean
+    still = before(x.new_zeros(()), eye(x).expand_as(rest.transition[1:]))
+    driftless = replace(rest, transition=still, offset=0 * x)
+    greedy = x + driftless.chain(rest.curvature + negative_part(rest.curvature)).mean
 
     shape = (MAX_STARTS + last, 4, *[1] * len(model.batch), d)
     z = torch.randn(shape, generator=generator(0, torch.device("cpu")), dtype=x.dtype).to(x.device)
@@ -81,7 +104,7 @@ def _guesses(action: Action, first: int, last: int) -> Tensor:
     fraction = (action.times - model.t_span[0]) / model.span
     waves = math.sqrt(2) * (fraction[:, None] * frequency).sin() / frequency
     noise = torch.einsum("kj,nj...->kn...", waves, z[:, 1:])
-    spread = torch.add(*here.ends.noise.chunk(2)).sum(0)
+    spread = torch.add(*rest.ends.noise.chunk(2)).sum(0)
     wander = mv(root(spread), noise) + diagonal(action.start_cov).sqrt() * z[:, 0]
     return model.confine(torch.cat([torch.cat([x, greedy], 1)[:, first:], x + wander], 1))
 

@@ -16,7 +16,7 @@ MAX_ITERATIONS = 30
 _CONVERGED = {torch.float32: 1e-9, torch.float64: 1e-15}  # the loss, relative to |x|^2 + |p|^2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shot(Expansion):
     """The action about a piecewise solution of Hamilton's equations.
 

@@ -13,12 +13,12 @@ _MODELS_PER_PROCESS = 256
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], fuse: bool) -> Callable[..., Any]:
-    # Every model is one more specialisation of the same function, and the default allows eight.
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _MODELS_PER_PROCESS)
+def _compiled(function: Callable[..., Any], dynamic: bool, fuse: bool) -> Callable[..., Any]:
     options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
-    return torch.compile(function, fullgraph=True, dynamic=True, options=options)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
+    # Every model is one more specialisation of the same function, and the default allows eight.
+    settings = {"recompile_limit": _MODELS_PER_PROCESS, "trace_autograd_ops": True}
+    return torch._dynamo.config.patch(settings)(compiled)
 
 
 def for_compiler(tensor: Tensor, particles: int) -> Tensor:
@@ -36,17 +36,20 @@ class Kernel:
     """A function that runs compiled if asked to, and eagerly once compilation has failed.
 
     It fails when the model branches in Python on a tensor, or when there is no C++ compiler.
+    Without `dynamic` each size compiles anew.
     With `fuse`, the `torch.stack` that ends most drifts is merged into the loops around it.
     """
 
-    def __init__(self, function: Callable[..., Any], compile: bool, fuse: bool = False) -> None:
-        self.function, self.fuse = function, fuse
+    def __init__(
+        self, function: Callable[..., Any], compile: bool, dynamic: bool = True, fuse: bool = False
+    ) -> None:
+        self.function, self.options = function, (dynamic, fuse)
         self.compiled = compile
 
     def __call__(self, *args: Any) -> Any:
         if self.compiled:
             try:
-                return _compiled(self.function, self.fuse)(*args)
+                return _compiled(self.function, *self.options)(*args)
             except (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,

@@ -16,16 +16,23 @@ def extrapolate(values: Sequence[Tensor], order: int) -> Tensor:
     return values[0]
 
 
-def extrapolation_error(values: Sequence[Tensor], order: int) -> Tensor:
-    """A cautious error for `extrapolate`: how far the limit moves without the finest grid, over 4.
+def _discounted(move: Tensor, change: Tensor, order: int) -> Tensor:
+    """The error left in a limit, given how far the finest grid moved it and changed the values.
 
-    If the series holds, this overstates the error. If a kink in the model has left only first
-    order, it is still about right.
+    If the series holds, the move is small beside the change, and is mostly the error of the limit
+    before. If a kink in the model has left only first order, it counts in full.
     """
-    return (extrapolate(values, order) - extrapolate(values[:-1], order)).abs() / 4
+    return move * (move / change).nan_to_num(1).clamp(4.0**-order, 1)
+
+
+def extrapolation_error(values: Sequence[Tensor], order: int) -> Tensor:
+    """An estimate of the error of `extrapolate`."""
+    move = extrapolate(values, order) - extrapolate(values[:-1], order)
+    return _discounted(move.abs(), (values[-1] - values[-2]).abs(), order)
 
 
 def path_error(paths: Sequence[Tensor], order: int) -> Tensor:
     """The largest error along paths `(K, ..., d)`, relative to the size of the path."""
     size = paths[-1].abs().amax((0, -1)) + torch.finfo(torch.float32).eps
-    return extrapolation_error(paths, order).amax((0, -1)) / size
+    move = (extrapolate(paths, order) - extrapolate(paths[:-1], order)).abs().amax((0, -1))
+    return _discounted(move, (paths[-1] - paths[-2]).abs().amax((0, -1)), order) / size

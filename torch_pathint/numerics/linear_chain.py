@@ -1,12 +1,12 @@
 """The linear-Gaussian chain solver, parallel in time."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_pathint.numerics import links
+from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.links import Link, Weight
 from torch_pathint.numerics.matrices import log_det, mm, mv, root, sandwich, semidefinite, symmetric
 from torch_pathint.numerics.scan import each, rows, scan
@@ -58,43 +58,43 @@ class LinearChain:
         self.links = chain
         self.final = final or each(lambda field: field[:1] * 0, links.weight_of(chain))
 
-    @cached_property
+    @lazy
     def future(self) -> Weight:
         """The weight that all later links put on each state. Its curvature is Riccati's S."""
         backwards = each(lambda field: field[1:].flip(0), self.links)
         found = scan(backwards, self.final, lambda a, b: links.compose(b, a), links.pull_back)
         return each(lambda field: field.flip(0), found)
 
-    @cached_property
+    @lazy
     def _smoothed(self) -> Link:
         """Each step given the future: together, the normalised measure as a Markov chain."""
         return links.tilt(self.links, self.future)
 
-    @cached_property
+    @lazy
     def definite(self) -> Tensor:
         """Whether the integral converges: the mean is a minimum of the action, not a saddle."""
         return semidefinite(self._smoothed.noise).all(0)
 
-    @cached_property
+    @lazy
     def log_z(self) -> Tensor:
         """The log of the integral over all states."""
         return links.log_tilt(self.links, self.future).sum(0)
 
-    @cached_property
+    @lazy
     def log_volume(self) -> Tensor:
         """The determinant's share of `log_z`."""
         return -log_det(links.pivot(self.links, self.future)).sum(0) / 2
 
-    @cached_property
+    @lazy
     def mean(self) -> Tensor:
         return _walk(self._smoothed.transition, self._smoothed.offset)
 
-    @cached_property
+    @lazy
     def momentum(self) -> Tensor:
         """The gradient of the future's log-weight at the mean."""
         return self.future.slope - mv(self.future.curvature, self.mean)
 
-    @cached_property
+    @lazy
     def cov(self) -> Tensor:
         matrix, noise = self._smoothed.transition, self._smoothed.noise
         found = scan(
@@ -105,7 +105,7 @@ class LinearChain:
         )
         return symmetric(found.x)
 
-    @cached_property
+    @lazy
     def filtered(self) -> Normal:
         """The law of each state under the links up to it."""
         return _filter(self.links)

@@ -50,7 +50,7 @@ def symmetric(a: Tensor) -> Tensor:
 
 
 def diagonal(a: Tensor) -> Tensor:
-    return a.diagonal(dim1=-2, dim2=-1)
+    return a.squeeze(-1) if a.shape[-1] == 1 else a.diagonal(dim1=-2, dim2=-1)
 
 
 def plus_identity(a: Tensor) -> Tensor:
