@@ -19,7 +19,9 @@ from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
 @overload
 def solve(problem: Problem, method: Method | None = None, **options: Any) -> Posterior: ...
 @overload
-def solve(problem: Sequence[Problem], method: Method | None = None, **options: Any) -> Posteriors: ...
+def solve(
+    problem: Sequence[Problem], method: Method | None = None, **options: Any
+) -> Posteriors: ...
 def solve(  # type: ignore[misc]
     problem: Problem | Sequence[Problem],
     method: Method | None = None,
@@ -56,7 +58,9 @@ def solve(  # type: ignore[misc]
     """
     one_of("scheme", scheme, (None, "euler", "heun"))
     if not isinstance(method, Method | None):
-        raise TypeError(f"`method` must be None or an instance such as `Particles()`, not {method!r}")
+        raise TypeError(
+            f"`method` must be None or an instance such as `Particles()`, not {method!r}"
+        )
 
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
@@ -86,7 +90,9 @@ def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor
         raise ValueError(f"`t` must satisfy {t0:g} <= t < {tf:g}, not {t!r}")
     x = torch.atleast_1d(as_finite("x", x)).to(origin)
     if x.shape[-1] != origin.shape[-1]:
-        raise ValueError(f"`x` has shape {tuple(x.shape)}; its last axis must be {origin.shape[-1]}")
+        raise ValueError(
+            f"`x` has shape {tuple(x.shape)}; its last axis must be {origin.shape[-1]}"
+        )
     seen = None if seen is None else seen.after(t)
     rest = problem.replace(start=x, start_std=None, t_span=(t, tf), observations=seen)
     return solve(rest, Gaussian("mode"), times=[t], tol=tol).mode.velocity[0]

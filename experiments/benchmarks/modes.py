@@ -69,7 +69,13 @@ def compare(starts):
     )
     peer = next(iter(results.values()))[1]
     rows = [
-        (name, f"{first:.2f}", f"{1e3 * warm:.1f}", f"{abs(got - truth).max():.0e}", f"{peer / warm:.3g}")
+        (
+            name,
+            f"{first:.2f}",
+            f"{1e3 * warm:.1f}",
+            f"{abs(got - truth).max():.0e}",
+            f"{peer / warm:.3g}",
+        )
         for name, (first, warm, got) in results.items()
     ]
     table([f"{len(starts)} starts", "first call, s", "warm, ms", "worst error", "speed-up"], rows)

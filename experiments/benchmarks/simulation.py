@@ -84,7 +84,9 @@ def diffrax_euler(n, steps, drift, potential, sigma, start, tf):
         terms = diffrax.MultiTerm(diffrax.ODETerm(field), diffrax.ControlTerm(noise, path))
         options = {"adjoint": diffrax.ForwardMode(), "max_steps": steps + 2}
         first = x0, jnp.zeros(n)
-        x, killed = diffrax.diffeqsolve(terms, diffrax.Euler(), 0, tf, tf / steps, first, **options).ys
+        x, killed = diffrax.diffeqsolve(
+            terms, diffrax.Euler(), 0, tf, tf / steps, first, **options
+        ).ys
         return jax_summary(x[0], killed[0], potential)
 
     return lambda: run(jax.random.key(0)).block_until_ready()

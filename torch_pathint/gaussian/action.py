@@ -18,8 +18,8 @@ from torch_pathint.chain import step_times
 from torch_pathint.gaussian.hamiltonian import Hamiltonian, Local
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.derivatives import taylor
-from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.lazy import lazy
+from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Weight, rate
 from torch_pathint.numerics.matrices import dot, eye, inverse, mm, mv, plus_identity, sandwich
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -119,7 +119,6 @@ class Action:
         killing = t_potential.repeat(2), torch.cat([dt - first, first])
         self.hamiltonian = Hamiltonian(model, t.repeat(2), torch.cat([first, dt - first]), killing)
         self.times = grid.times.to(model.device)
-        self.start_cov = model.start.cov
 
     def halved(self) -> "Action":
         return Action(self.model, self.grid.halved(), self.euler, self.compile)
@@ -140,7 +139,7 @@ class Action:
     ) -> tuple[Tensor, Tensor]:
         """The cost and the defects, given each step's change of x in one part or two."""
         arrivals = sum(moves.split(len(x) - 1), x[:-1])
-        shift = mv(self.start_cov, p[0])
+        shift = mv(self.model.start.cov, p[0])
         cost = lagrangian.sum(0) + dot(p[0], shift) / 2 + node_costs
         return cost, before(self.model.start.mean + shift, arrivals) - x
 
@@ -153,7 +152,7 @@ class Action:
         """The `cost` and `defect` of `expand`, and the defect's derivative by p, nu dt."""
         lagrangian, velocity, noise = self.hamiltonian.values(*self.ends(x, p))
         noise = torch.add(*noise.chunk(2))
-        noise = before(self.start_cov, noise.expand(-1, *x.shape[1:], -1))
+        noise = before(self.model.start.cov, noise.expand(-1, *x.shape[1:], -1))
         return *self.totals(x, p, lagrangian, velocity, self.node_costs(x)), noise
 
     def expand(self, x: Tensor, p: Tensor) -> StepExpansion:
@@ -167,7 +166,7 @@ class Action:
         early, late = ends.jacobian.chunk(2)
         implicit = inverse(plus_identity(-late))
         transition = before(x.new_zeros(()), mm(implicit, plus_identity(early)))
-        noise = before(self.start_cov, sandwich(implicit, torch.add(*ends.noise.chunk(2))))
+        noise = before(self.model.start.cov, sandwich(implicit, torch.add(*ends.noise.chunk(2))))
         implicit = before(eye(x), implicit)
         steps = transition, mv(implicit, defect), noise
         return StepExpansion(

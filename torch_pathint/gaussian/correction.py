@@ -43,7 +43,9 @@ def excess_cost(action: Action, here: StepExpansion) -> Tensor:
         e = velocity.unflatten(1, y.shape[1:3]) - linear
         push = mv(precision, e)
         unreachable = (e - mv(ends.noise[:, None], push)).abs()
-        if (unreachable > 1e-4 * (linear.abs().amax((0, 1)) + e.abs().amax((0, 1, -1))[..., None])).any():
+        if (
+            unreachable > 1e-4 * (linear.abs().amax((0, 1)) + e.abs().amax((0, 1, -1))[..., None])
+        ).any():
             raise UnsupportedProblemError(
                 'The "corrected" estimate is minus infinity when a coordinate without noise has a '
                 'nonlinear drift. Use `Gaussian(estimate="laplace")`'

@@ -75,7 +75,9 @@ class Kalman(Method):
         while True:
             size = (grid.steps + 1) * model.origin.numel() * model.dim
             check_size("The Kalman smoother", size, "Use a longer `dt`.", MAX_NUMBERS)
-            last = done == (_MAX_HALVINGS if halvings is None else halvings) or 8 * size > MAX_NUMBERS
+            last = (
+                done == (_MAX_HALVINGS if halvings is None else halvings) or 8 * size > MAX_NUMBERS
+            )
             try:
                 passes = [*passes[1 - GRIDS :], _filter(model, grid, euler)]
             except DivergenceError:
@@ -93,7 +95,9 @@ class Kalman(Method):
 
         reliable = worst <= settings.tol
         if not reliable.all():
-            message = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
+            message = (
+                f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
+            )
             warnings.warn(message, ReliabilityWarning, stacklevel=4)
         times = passes[0].grid.plot_times(127) if model.outputs is None else model.outputs
         fits = [Fit(one.x, one.chain, one.grid.nodes(times)) for one in passes]

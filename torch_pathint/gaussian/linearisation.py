@@ -65,7 +65,10 @@ class Linearisation:
             if node:
                 link, log_scale = self._move(slice(node - 1, node), x)
             link, x, law = recentre(link, x)
-            for weigh, due in ((self._observe, node in observed), (self._finish, node == self.grid.steps)):
+            for weigh, due in (
+                (self._observe, node in observed),
+                (self._finish, node == self.grid.steps),
+            ):
                 if due:
                     row = observed.get(node, 0)
                     link, gain = weigh(link, x, slice(row, row + 1))
@@ -107,7 +110,9 @@ class Linearisation:
         if not seen.gaussian:
             level, slope, hessian = taylor(lambda x: seen(x, which), x)
             self._check(name, t, x, level, slope, hessian)
-            weight = Weight(slope, -hessian if seen.quadratic else negative_part(-hessian) - hessian)
+            weight = Weight(
+                slope, -hessian if seen.quadratic else negative_part(-hessian) - hessian
+            )
             return links.tilt(link, weight), level + links.log_tilt(link, weight)
         residual, jacobian = linearise(lambda x: seen.residual(x, which), x)
         self._check(name, t, x, residual, jacobian)

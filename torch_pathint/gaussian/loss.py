@@ -15,7 +15,9 @@ from torch_pathint.numerics.derivatives import taylor
 from torch_pathint.numerics.matrices import dot, mv
 
 
-def shooting_loss(problem: Problem, p0: Any, restarts: tuple[Any, Any, Any] | None = None) -> Tensor:
+def shooting_loss(
+    problem: Problem, p0: Any, restarts: tuple[Any, Any, Any] | None = None
+) -> Tensor:
     """|p(tf) + grad terminal|^2 after Hamilton's equations are run from the momentum `p0`.
 
         dx/dt = b + nu p        dp/dt = grad V - (db/dx)^T p - grad(p.nu.p) / 2
@@ -81,6 +83,8 @@ def _hamilton(hamiltonian: Hamiltonian, state: Tensor) -> Tensor:
 def _momentum(model: Model, p0: Any) -> Tensor:
     p = torch.atleast_1d(as_finite("p0", p0)).to(model.device, torch.float64)
     own, wanted = tuple(p.shape), tuple(model.origin.shape)
-    if own[-1] != model.dim or any(a not in (1, b) for a, b in zip(own[::-1], wanted[::-1], strict=False)):
+    if own[-1] != model.dim or any(
+        a not in (1, b) for a, b in zip(own[::-1], wanted[::-1], strict=False)
+    ):
         raise ValueError(f"`p0` has shape {own}, but must end in the start's shape {wanted}")
     return p.expand(*own[: -len(wanted)], *wanted)

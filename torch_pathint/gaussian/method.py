@@ -166,4 +166,6 @@ def _modes(
     ranking = weights.argsort(0, descending=True)
     paths = [v.take_along_dim(ranking[None, ..., None], 1).unbind(1) for v in (x, p, velocity)]
     scalars = [value.take_along_dim(ranking, 0).unbind(0) for value in (action, weights)]
-    return [Mode(*(v.to(model.dtype) for v in fields)) for fields in zip(*paths, *scalars, strict=True)]
+    return [
+        Mode(*(v.to(model.dtype) for v in fields)) for fields in zip(*paths, *scalars, strict=True)
+    ]

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from torch_pathint.gaussian.action import Action, StepExpansion
 from torch_pathint.gaussian.newton import minimise
-from torch_pathint.gaussian.search import MAX_NUMBERS, duplicates, misfits, path_numbers, resting, search, select
+from torch_pathint.gaussian.search import (
+    MAX_NUMBERS,
+    duplicates,
+    misfits,
+    path_numbers,
+    resting,
+    search,
+    select,
+)
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.extrapolation import GRIDS, extrapolation_error, path_error

@@ -105,7 +105,7 @@ def _guesses(action: Action, rest: StepExpansion, first: int, last: int) -> Tens
     waves = math.sqrt(2) * (fraction[:, None] * frequency).sin() / frequency
     noise = torch.einsum("kj,nj...->kn...", waves, z[:, 1:])
     spread = torch.add(*rest.ends.noise.chunk(2)).sum(0)
-    wander = mv(root(spread), noise) + diagonal(action.start_cov).sqrt() * z[:, 0]
+    wander = mv(root(spread), noise) + diagonal(model.start.cov).sqrt() * z[:, 0]
     return model.confine(torch.cat([torch.cat([x, greedy], 1)[:, first:], x + wander], 1))
 
 

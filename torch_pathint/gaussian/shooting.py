@@ -13,7 +13,7 @@ from torch_pathint.numerics.links import from_flow, hamiltonian_matrix
 from torch_pathint.numerics.matrices import diagonal, dot, mv
 
 MAX_ITERATIONS = 30
-_CONVERGED = {torch.float32: 1e-9, torch.float64: 1e-15}  # the loss, relative to |x|^2 + |p|^2
+_CONVERGED = {torch.float32: 1e-9, torch.float64: 1e-15}  # `distance`, relative to |x|^2 + |p|^2
 
 
 @dataclass
@@ -46,6 +46,11 @@ class Shot(Expansion):
         dp = mv(self.transition[1:].mT, pull[1:]) - mv(self.segment_curvature, dx[:-1])
         return dx, torch.cat([pull[:1], dp])
 
+    @property
+    def distance(self) -> Tensor:
+        """The squared length of that step, which rounding in a precise observation cannot inflate."""
+        return sum(dot(change, change) for change in self.step()).sum(0)
+
 
 def shoot(action: Action, x: Tensor, p: Tensor) -> Shot:
     """Integrate x, p, the action, and the derivative of the flow by (x, p), over each segment."""
@@ -71,7 +76,11 @@ def shoot(action: Action, x: Tensor, p: Tensor) -> Shot:
     arrival = torch.cat([p[:1], arrival])
     gradient = node_gradient + arrival - on_nodes(p[1:], 0 * p[1:])
     curvature = node_curvature + on_nodes(link.curvature, 0 * link.curvature)
-    steps = before(x.new_zeros(()), link.transition), defect, before(action.start_cov, link.noise)
+    steps = (
+        before(x.new_zeros(()), link.transition),
+        defect,
+        before(action.model.start.cov, link.noise),
+    )
     extras = arrival, link.curvature, log_scale.sum(0)
     return Shot(x, p, cost, defect, gradient, curvature, *steps, *extras)
 
@@ -84,12 +93,12 @@ def minimise_loss(action: Action, guess: StepExpansion) -> tuple[Shot, Tensor]:
         scale = (dot(shot.x, shot.x) + dot(shot.p, shot.p)).sum(0) + 1e-12
         limit = _CONVERGED[action.model.dtype] * scale
         dx, dp = shot.step()
-        done = torch.minimum(shot.loss, (dot(dx, dx) + dot(dp, dp)).sum(0)) <= limit
+        done = shot.distance <= limit
         if done.all():
             break
         fraction = (length * ~done)[..., None]
         trial = shoot(action, shot.x + fraction * dx, shot.p + fraction * dp)
-        better = done | (trial.loss < shot.loss)
+        better = done | (trial.loss < shot.loss) | (trial.distance < shot.distance / 2)
         length = torch.where(better, (2 * length).clamp(max=1), length / 4)
         kept = fraction * better[..., None]
         shot = trial if better.all() else shoot(action, shot.x + kept * dx, shot.p + kept * dp)

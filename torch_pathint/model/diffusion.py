@@ -61,4 +61,6 @@ class Diffusion:
 
     def covariance(self, amplitude: Tensor) -> Tensor:
         """nu = sigma sigma^T."""
-        return torch.diag_embed(amplitude.square()) if self.diagonal else mm(amplitude, amplitude.mT)
+        return (
+            torch.diag_embed(amplitude.square()) if self.diagonal else mm(amplitude, amplitude.mT)
+        )

@@ -57,7 +57,9 @@ class Observations(nn.Module):
         if sum(option is not None for option in (std, cov, log_likelihood)) != 1:
             raise ValueError("Give exactly one of `std`, `cov` and `log_likelihood`")
         if operator is not None and log_likelihood is not None:
-            raise ValueError("`log_likelihood` receives the state itself; apply `operator` inside it")
+            raise ValueError(
+                "`log_likelihood` receives the state itself; apply `operator` inside it"
+            )
         if len(self.values) != len(self.times):
             raise ValueError(
                 f"`values` has {len(self.values)} rows for {len(self.times)} `times`; "

@@ -56,7 +56,7 @@ class Signal(nn.Module):
 
     def forward(self, t: Tensor | float) -> Tensor:
         times = self.times
-        t = torch.as_tensor(t, dtype=torch.float64, device=times.device).reshape(1)
+        t = torch.as_tensor(t, dtype=torch.float64, device=times.device).reshape(1).clone()
         position = torch.bucketize(t, times, right=True) - 1
         if not self.linear:
             return self._row(position.clamp(min=0))

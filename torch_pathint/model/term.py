@@ -92,7 +92,8 @@ class Term:
         later = [t0 + (tf - t0) * k / 4.1 for k in range(1, 5)] if self.traits.timed else []
         centre, times = self._probe.x[0, 0], torch.tensor([self._time, *later], dtype=torch.float64)
         return any(
-            has_jump(lambda x, t=t: self(t, x, *self._extra), centre) for t in times.to(centre.device)
+            has_jump(lambda x, t=t: self(t, x, *self._extra), centre)
+            for t in times.to(centre.device)
         )
 
     def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
@@ -120,7 +121,11 @@ def confine(x: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Tensor:
 
 
 def _tail(
-    name: str, shape: tuple[int, ...], x: Tensor, tails: list[tuple[int | None, ...]], constant: bool
+    name: str,
+    shape: tuple[int, ...],
+    x: Tensor,
+    tails: list[tuple[int | None, ...]],
+    constant: bool,
 ) -> tuple[int, ...]:
     """The shape of the value at one point."""
     points = tuple(x.shape[:-1])
@@ -136,7 +141,9 @@ def _tail(
     elif shape[: len(points)] == points:
         own = shape[len(points) :]
         for tail in tails:
-            if len(own) == len(tail) and all(n in (None, a) for a, n in zip(own, tail, strict=True)):
+            if len(own) == len(tail) and all(
+                n in (None, a) for a, n in zip(own, tail, strict=True)
+            ):
                 return own
     options = " or ".join(str(points + tail).replace("None", "m") for tail in tails)
     raise ValueError(

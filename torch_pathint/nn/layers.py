@@ -31,7 +31,9 @@ class MLP(nn.Module):
         if self.t_span is not None:
             t0, tf = self.t_span
             # Shifted before it is cast, so that a float32 model can live at large times.
-            phase = 2 * (torch.as_tensor(tf if t is None else t, dtype=torch.float64) - t0) / (tf - t0)
+            phase = (
+                2 * (torch.as_tensor(tf if t is None else t, dtype=torch.float64) - t0) / (tf - t0)
+            )
             x = torch.cat([x, (phase - 1).to(x).expand(*x.shape[:-1], 1)], -1)
         for depth, layer in enumerate(self.layers):
             x = x if depth == 0 else nn.functional.silu(x)

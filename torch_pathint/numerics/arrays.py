@@ -81,4 +81,6 @@ def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
 def check_size(what: str, size: int, remedy: str, limit: int = MAX_NUMBERS) -> None:
     """Refuse a job before it allocates more than `limit` numbers."""
     if size > limit:
-        raise ValueError(f"{what} would take {size:.3g} numbers; the limit is {limit:.3g}. {remedy}")
+        raise ValueError(
+            f"{what} would take {size:.3g} numbers; the limit is {limit:.3g}. {remedy}"
+        )

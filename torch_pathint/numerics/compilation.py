@@ -21,6 +21,15 @@ def _compiled(function: Callable[..., Any], dynamic: bool, fuse: bool) -> Callab
     return torch._dynamo.config.patch(settings)(compiled)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Freeing one large array raises glibc's threshold for handing memory back to the system.
+
+    Below that threshold, a loop's temporaries are reused in place of being faulted in anew.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def for_compiler(tensor: Tensor, particles: int) -> Tensor:
     """The tensor with every axis but that of the particles marked as fixed in length."""
     torch._dynamo.mark_static(tensor, [axis for axis in range(tensor.ndim) if axis != particles])
@@ -45,6 +54,7 @@ class Kernel:
     ) -> None:
         self.function, self.options = function, (dynamic, fuse)
         self.compiled = compile
+        _keep_freed_memory()
 
     def __call__(self, *args: Any) -> Any:
         if self.compiled:

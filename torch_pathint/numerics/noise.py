@@ -66,12 +66,9 @@ class ThreefryNoise:
     def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
         self.shape, self.size, self.dtype = shape, math.prod(shape), like.dtype
         self.key = torch.from_numpy(np.random.SeedSequence(seed).generate_state(4).view(np.int32))
-        self.columns = torch.arange(_LANES * math.ceil(self.size / _LANES), dtype=torch.int32)
+        self.columns = torch.arange(_LANES * (self.size // _LANES + 1), dtype=torch.int32)
         self.kernel = Kernel(normals, compile=True)
         self.number, self.block = -1, like
-        # Freeing a large array raises glibc's threshold for returning memory to the system, which
-        # otherwise makes every block fault its pages in anew.
-        torch.empty(31 * 2**20, dtype=torch.uint8)
 
     def _rows(self, number: int) -> Tensor:
         if number != self.number:

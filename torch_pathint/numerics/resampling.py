@@ -24,7 +24,9 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 def identity(like: Tensor) -> Tensor:
     """The parents that leave `(n, *batch)` particles where they are."""
-    return torch.arange(len(like), device=like.device).view(-1, *[1] * (like.ndim - 1)).expand_as(like)
+    return (
+        torch.arange(len(like), device=like.device).view(-1, *[1] * (like.ndim - 1)).expand_as(like)
+    )
 
 
 class Ancestry:

@@ -26,7 +26,9 @@ class TimeGrid:
     def build(cls, knots: Tensor, observed: Tensor, dt: float) -> "TimeGrid":
         """Split each gap between knots and sorted observation times into equal steps of <= dt."""
         others = knots.unique()
-        stops, order = torch.cat([observed, others[~torch.isin(others, observed)]]).sort(stable=True)
+        stops, order = torch.cat([observed, others[~torch.isin(others, observed)]]).sort(
+            stable=True
+        )
         gaps = stops.diff()
         counts = (gaps / dt - _SLACK).ceil().clamp(min=1)
         check_size("The time grid", int(counts.sum()), "Use a longer `dt`.", MAX_STEPS)
@@ -60,4 +62,6 @@ class TimeGrid:
     def plot_times(self, between: int) -> Tensor:
         """The ends, the observation times, and up to `between` evenly spaced nodes."""
         stride = 2 ** max(0, math.ceil(math.log2(self.steps / (between + 1))))
-        return torch.cat([self.times[::stride], self.times[self.observed], self.times[-1:]]).unique()
+        return torch.cat(
+            [self.times[::stride], self.times[self.observed], self.times[-1:]]
+        ).unique()

@@ -21,7 +21,8 @@ _LINEAR = {
     *("index", "index_put", "index_select", "gather", "constant_pad_nd", "diag_embed"),
     *("select_backward", "slice_backward", "squeeze", "unsqueeze"),
 }
-_PRODUCTS = {"mul", "mm", "bmm", "mv", "dot", "addmm", "addmv", "convolution"}
+_PRODUCTS = {"mul", "mm", "bmm", "mv", "dot", "convolution"}
+_ADDED_PRODUCTS = {"addcmul", "addmm", "addmv", "baddbmm"}
 _DIVISOR_POSITION = {"div": 1, "linalg_solve_triangular": 0, "_linalg_solve_ex": 0}
 _STAIRCASES = {"sign", "sgn", "floor", "ceil", "round", "trunc", "heaviside", "floor_divide"}
 _THRESHOLDS = {"lt", "le", "gt", "ge", "searchsorted", "bucketize"}
@@ -69,6 +70,8 @@ def _degree(op: Any, name: str, args: tuple[Any, ...], degrees: list[float]) -> 
         return max(degrees)
     if name in _PRODUCTS:
         return sum(degrees)
+    if name in _ADDED_PRODUCTS:
+        return max(degrees[0], sum(degrees[1:]))
     if name in _DIVISOR_POSITION and op._overloadname != "Tensor_mode":
         position = _DIVISOR_POSITION[name]
         return math.inf if any(degrees[position : position + 1]) else max(degrees)

@@ -54,7 +54,9 @@ class Particles(Method):
         def attempt(dt: float, n: int, keep: bool = False) -> smc.Run:
             rollout = Rollout(Chain(model, dt, settings.scheme), n, seed, settings.compile)
             if keep:
-                check_size("The history", rollout.stored, "Ask for fewer `times`, or `record` less.")
+                check_size(
+                    "The history", rollout.stored, "Ask for fewer `times`, or `record` less."
+                )
             keep = keep or rollout.stored <= _KEPT_NUMBERS
             return smc.run(rollout, self.threshold, keep, settings.progress)
 
@@ -76,7 +78,9 @@ class Particles(Method):
                 return run.snapshots
             again = attempt(dt, n, keep=True)
             if ((again.log_z - run.log_z).abs() > run.variance.sqrt() * 5 + 1e-3).any():
-                raise RuntimeError("The model has changed since `solve`; read the paths before that")
+                raise RuntimeError(
+                    "The model has changed since `solve`; read the paths before that"
+                )
             return again.snapshots
 
         nodes = rollout.grid.nodes(rollout.times).tolist()

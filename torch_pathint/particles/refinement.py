@@ -41,7 +41,10 @@ def refine(
         bias, too_coarse = torch.zeros(()), False
         try:
             if compare:
-                reuse = fine is not None and (fine.rollout.chain.dt, fine.rollout.n) == (coarse_dt, n)
+                reuse = fine is not None and (fine.rollout.chain.dt, fine.rollout.n) == (
+                    coarse_dt,
+                    n,
+                )
                 coarse = fine if fine is not None and reuse else attempt(coarse_dt, n)
             fine = attempt(dt, n)
         except DivergenceError:

@@ -77,13 +77,21 @@ class Rollout:
                 yield first, last
                 bar.update(last - first)
 
-    def advance(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
+    def advance(
+        self, x: Tensor, log_weights: Tensor, first: int, last: int
+    ) -> tuple[Tensor, Tensor]:
         """Move along one leg, adding the potential's share to the log-weights."""
         if first == last or first in self.still:
             return x, log_weights
         if self.checkpoints and last - first > 1 and torch.is_grad_enabled():
             moved, weighed = checkpoint(
-                self._run, x, log_weights, first, last, use_reentrant=False, preserve_rng_state=False
+                self._run,
+                x,
+                log_weights,
+                first,
+                last,
+                use_reentrant=False,
+                preserve_rng_state=False,
             )
         else:
             moved, weighed = self._run(x, log_weights, first, last)

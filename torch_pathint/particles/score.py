@@ -36,7 +36,9 @@ class Score:
     def _full_rank(self) -> bool:
         model = self.chain.model
         amplitude = model.diffusion(self.chain.times[0, 0], model.origin[None]).detach()
-        return bool((torch.linalg.matrix_rank(model.diffusion.matrix(amplitude)) == model.dim).all())
+        return bool(
+            (torch.linalg.matrix_rank(model.diffusion.matrix(amplitude)) == model.dim).all()
+        )
 
     def step(self, k: int, x: Tensor, log_weights: Tensor, xi: Tensor) -> tuple[Tensor, Tensor]:
         """Step k. The score is added to the log-weights as a term whose value is zero."""

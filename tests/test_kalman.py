@@ -1,0 +1,141 @@
+import math
+
+import known
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from known import vector
+
+import torch_pathint as tp
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])
+def test_nile(dtype, error):
+    post = tp.solve(known.h(dtype), tp.Kalman())
+    assert post.log_z == pytest.approx(-641.585578, abs=error)
+    assert post.times.tolist() == list(range(1871, 1971))
+    assert post.filtered.mean[-1] == pytest.approx(798.3703, abs=1e-4)
+    assert post.filtered.cov[-1] == pytest.approx(4032.158, abs=1e-3)
+
+
+def joint_law(matrix, sigma, start, start_cov, times):
+    """The mean and covariance of a linear SDE's states at sorted times, stacked."""
+    d, means, covs, mean, cov, before = len(start), [], [], start, start_cov, 0
+    block = torch.cat(
+        [torch.cat([-matrix, sigma @ sigma.T], 1), torch.cat([0 * matrix, matrix.T], 1)]
+    )
+    for t in times:
+        flow = torch.linalg.matrix_exp(block * (t - before))
+        move, before = flow[d:, d:].T, t
+        mean, cov = move @ mean, move @ cov @ move.T + move @ flow[:d, d:]
+        means.append(mean)
+        covs.append(cov)
+
+    def between(i, j):
+        return torch.linalg.matrix_exp(matrix * (times[i] - times[j])) @ covs[j]
+
+    n = range(len(times))
+    rows = [torch.cat([between(i, j) if i >= j else between(j, i).T for j in n], 1) for i in n]
+    return torch.cat(means), torch.cat(rows)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 10**6), st.integers(1, 4), st.integers(1, 3), st.integers(1, 9))
+def test_random_linear_problems_match_dense_conditioning(seed, d, p, count):
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    matrix, sigma, operator, start = draw(d, d) / 2, draw(d, max(1, d - 1)), draw(p, d), draw(d)
+    spread, noise = draw(d).clamp(min=0), draw(count, p, p)
+    noise, times = (
+        noise @ noise.mT + 0.1 * torch.eye(p),
+        (draw(count).abs() * 4).round().sort()[0] / 4,
+    )
+    values = torch.where(draw(count, p) > 1, math.nan, draw(count, p))
+    mix = torch.randperm(count, generator=generator)
+    seen = tp.Observations(
+        times[mix], values[mix], cov=noise[mix], operator=lambda t, x: x @ operator.T
+    )
+    span = (0, times[-1] + 0.5)
+    problem = tp.Problem(
+        lambda t, x: x @ matrix.T, sigma, start, span, start_std=spread, observations=seen
+    )
+
+    mean, cov = joint_law(matrix, sigma, start, spread.square().diag(), times)
+    keep = ~values.flatten().isnan()
+    wide, y = torch.block_diag(*[operator] * count)[keep], values.flatten()[keep]
+    total = wide @ cov @ wide.T + torch.block_diag(*noise)[keep][:, keep]
+    gain, surprise = cov @ wide.T @ total.inverse(), y - wide @ mean
+    log_z = -(surprise @ total.inverse() @ surprise + (2 * math.pi * total).logdet()) / 2
+    for method, error in ((tp.Kalman(), 1e-8), (tp.Gaussian(), 1e-5)):
+        post, near = (
+            tp.solve(problem, method, times=times, tol=1e-6),
+            {"atol": error, "rtol": error},
+        )
+        torch.testing.assert_close(post.log_z, log_z, **near)
+        torch.testing.assert_close(post.mean.flatten(), mean + gain @ surprise, **near)
+        torch.testing.assert_close(
+            post.std.flatten() ** 2, (cov - gain @ wide @ cov).diag(), **near
+        )
+
+
+def test_filter_ignores_the_future():
+    times, values = [0.5, 1.0, 2.0], [1.0, -1.0, 3.0]
+    full = tp.solve(known.watched(times, values), times=[1.5])
+    early = tp.solve(known.watched(times[:2], values[:2], tf=2), times=[1.5])
+    torch.testing.assert_close((full.filtered.mean, full.filtered.cov), (early.mean, early.cov))
+
+
+def test_kalman_bucy():
+    potential = tp.nn.QuadraticPotential(4.0, center=tp.Signal([0.0], vector(2.0)))
+    post = tp.solve(known.brownian(3.0, potential=potential), tp.Kalman())
+    t = post.times[:, None]
+    torch.testing.assert_close(post.filtered.cov[..., 0], (2 * t).tanh() / 2)
+    torch.testing.assert_close(post.filtered.mean, 2 - 2 / (2 * t).cosh())
+
+
+def test_stiff_drift_is_exact():
+    post = tp.solve(known.watched([50.0], [0.0], std=1e-2).replace(drift=lambda t, x: -5000 * x))
+    assert post.log_z == pytest.approx(-math.log(2 * math.pi * 2e-4) / 2, abs=1e-8)
+
+
+def test_large_values_do_not_cancel():
+    values = torch.randn(200, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    ramp = 1e5 * torch.arange(1, 201)
+    flat = known.watched(range(1, 201), values, std=0.01)
+    steep = known.watched(range(1, 201), values + ramp, std=0.01).replace(drift=lambda t, x: 1e5)
+    assert tp.solve(steep).log_z == pytest.approx(tp.solve(flat).log_z.item(), abs=1e-5)
+
+
+def test_extended_filter_matches_its_differential_equations():
+    problem = known.watched([1.0], [0.5], std=0.3).replace(
+        drift=lambda t, x: -(x**3), start=vector(2.0)
+    )
+    post = tp.solve(problem, tp.Kalman(), tol=1e-4)
+    # dm/dt = -m^3 gives m^-2 = 1/4 + 2t, and then dP/dt = 1 - 6 m^2 P has a closed form too.
+    mean, variance = 2.25**-0.5, (2.25**4 - 0.25**4) / (8 * 2.25**3)
+    total = variance + 0.09
+    assert post.log_z_error is None
+    assert post.log_z == pytest.approx(
+        -((0.5 - mean) ** 2 / total + math.log(2 * math.pi * total)) / 2, abs=2e-4
+    )
+    assert post.filtered.mean[-1] == pytest.approx(mean + variance / total * (0.5 - mean), abs=2e-4)
+
+
+def test_euler_chain_agrees_with_the_other_methods():
+    options = {"dt": 0.25, "scheme": "euler", "seed": 0}
+    exact = tp.solve(known.a(), tp.Kalman(), **options).log_z
+    sampled = tp.solve(known.a(), tp.Particles(100_000), **options)
+    assert abs(exact - known.a_log_z(1)) > 0.1
+    assert tp.solve(known.a(), tp.Gaussian(), **options).log_z == pytest.approx(
+        exact.item(), abs=1e-10
+    )
+    assert abs(sampled.log_z - exact) < 4 * sampled.log_z_error
+
+
+def test_infinite_z_is_an_error():
+    with pytest.raises(tp.DivergenceError, match="not finite"):
+        tp.solve(tp.systems.harmonic(-10.0))

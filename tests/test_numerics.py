@@ -1,0 +1,172 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_pathint.numerics.linear_chain import LinearChain
+from torch_pathint.numerics.links import Link, Weight
+from torch_pathint.numerics.noise import ThreefryNoise
+from torch_pathint.numerics.quadrature import normal_rule
+from torch_pathint.numerics.resampling import systematic
+from torch_pathint.numerics.threefry import box_muller, threefry
+from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.numerics.tracing import trace
+
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def words(text):
+    return torch.tensor([int(word, 16) for word in text.split()]).to(torch.int32)
+
+
+# Random123's known answers for threefry4x32 with 13 rounds: counter, key, result.
+@pytest.mark.parametrize(
+    ("counter", "key", "result"),
+    [
+        ("0 0 0 0", "0 0 0 0", "531c7e4f 39491ee5 2c855a92 3d6abf9a"),
+        ("ffffffff " * 4, "ffffffff " * 4, "c4189358 1c9cc83a d5881c67 6a0a89e0"),
+        (
+            "243f6a88 85a308d3 13198a2e 03707344",
+            "a4093822 299f31d0 082efa98 ec4e6c89",
+            "4aa71d8f 734738c2 431fc6a8 ae6debf1",
+        ),
+    ],
+)
+def test_threefry_known_answers(counter, key, result):
+    assert torch.equal(torch.stack(threefry(words(key), words(counter))), words(result))
+
+
+def test_box_muller_series_match_the_exact_functions():
+    generator = torch.Generator().manual_seed(0)
+    extremes = torch.tensor([0, 1, -1, 2**31 - 1, -(2**31)])
+    a, b = (
+        torch.cat([extremes, torch.randint(-(2**31), 2**31, (10**5,), generator=generator)])
+        for _ in range(2)
+    )
+    radius = (-2 * ((a.float().abs() + 0.5).double() / 2**31).log()).sqrt()
+    angle = b.double() * math.pi / 2**31
+    found = torch.stack(box_muller(a.int(), b.int())).double()
+    torch.testing.assert_close(
+        found, radius * torch.stack([angle.cos(), angle.sin()]), atol=3e-6, rtol=0
+    )
+
+
+@pytest.mark.parametrize("size", [1, 17, 1003])
+def test_compiled_noise_matches_eager_at_any_length_and_offset(size):
+    compiled, eager = (ThreefryNoise(7, (size, 3), torch.zeros(())) for _ in range(2))
+    eager.kernel.compiled = False
+    torch.testing.assert_close(compiled(5, 8), torch.cat([eager(k, 1) for k in range(5, 13)]))
+    assert compiled.kernel.compiled
+
+
+def test_compiled_noise_has_normal_tails_and_no_correlation():
+    noise = ThreefryNoise(0, (10**6, 1), torch.zeros(()))
+    z = torch.cat([noise(first, 8) for first in (0, 8, 16)])[..., 0]
+    for level in (0, 1, 2, 3, 4, 4.5):
+        expected = z.numel() * math.erfc(level / math.sqrt(2)) / 2
+        for tail in (z > level, z < -level):
+            assert abs(tail.sum() - expected) < 4 * math.sqrt(expected)
+    for values in (z, z.square()):
+        assert (values.corrcoef() - torch.eye(24)).abs().max() < 4.5 / 1000
+    assert (z[:, 1:] * z[:, :-1]).mean().abs() < 4 / z.numel() ** 0.5
+
+
+@pytest.mark.parametrize("uniform", [0.0, 0.5, 1 - 2**-53])
+def test_resampling_a_million_float32_weights(uniform):
+    weights = torch.full((10**6,), 1e-6)
+    weights[[0, 123_456, -1]] = 0
+    parents = systematic(weights, torch.tensor(uniform, dtype=torch.float64))
+    assert parents.shape == weights.shape
+    assert (weights[parents] > 0).all()
+
+
+@quick
+@given(
+    st.lists(st.floats(0, 1, width=32), min_size=1, max_size=30).filter(any), st.floats(0, 0.999)
+)
+def test_offspring_are_within_one_of_their_expectation(weights, uniform):
+    weights = torch.tensor(weights, dtype=torch.float64)
+    counts = systematic(weights, torch.tensor(uniform)).bincount(minlength=len(weights))
+    assert ((counts - len(weights) * weights / weights.sum()).abs() <= 1).all()
+
+
+@quick
+@given(
+    st.lists(st.floats(0, 1), max_size=6), st.lists(st.floats(0, 1), max_size=6), st.floats(0.01, 2)
+)
+def test_time_grid_lands_on_everything(knots, observed, dt):
+    knots = torch.tensor([0, 1, *knots], dtype=torch.float64)
+    observed = torch.tensor(sorted(observed * 2), dtype=torch.float64)
+    coarse = TimeGrid.build(knots, observed, dt)
+    for grid in (coarse, coarse.halved()):
+        assert torch.equal(grid.times[grid.nodes(knots)], knots)
+        assert torch.equal(grid.times[grid.observed], observed)
+        assert (grid.observed.diff() > 0).all()
+        assert ((grid.lengths >= 0) & (grid.lengths <= 1.001 * dt)).all()
+
+
+@quick
+@given(st.integers(0, 10**6), st.integers(1, 3), st.integers(1, 13))
+def test_linear_chain_matches_dense_algebra(seed, d, n):
+    """With singular noise and indefinite curvature, in terms of the unit noises z: x = m + L z."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    transition, offset, spread = draw(n, d, d) / 2, draw(n, d), draw(n, d, max(1, d - 1))
+    slope, curvature = draw(n, d), draw(n, d, d) / 8
+    curvature, transition[0] = curvature + curvature.mT, 0
+    shifted = (torch.cat([0 * value[:1], value[:-1]]) for value in (slope, curvature))
+    links = Link(transition, offset, spread @ spread.mT, *shifted)
+    chain = LinearChain(links, Weight(slope[-1:], curvature[-1:]))
+
+    solve = (torch.eye(n * d) - torch.block_diag(*transition).roll(-d, 1)).inverse()
+    m, root = solve @ offset.flatten(), solve @ torch.block_diag(*spread)
+    g, w = slope.flatten(), torch.block_diag(*curvature)
+    hessian, pull = torch.eye(root.shape[1]) + root.T @ w @ root, root.T @ (g - w @ m)
+    assert chain.definite == (torch.linalg.eigvalsh(hessian) > 0).all()
+    torch.testing.assert_close(chain.mean.flatten(), m + root @ hessian.inverse() @ pull)
+    if chain.definite:
+        log_z = g @ m + (pull @ hessian.inverse() @ pull - m @ w @ m - hessian.logdet()) / 2
+        cov = (root @ hessian.inverse() @ root.T).view(n, d, n, d).diagonal(dim1=0, dim2=2)
+        torch.testing.assert_close((chain.log_z, chain.cov), (log_z, cov.movedim(-1, 0)))
+
+
+@pytest.mark.parametrize("d", [1, 2, 4, 7])
+def test_quadrature_moments(d):
+    points, weights = normal_rule(d)
+    torch.testing.assert_close(points.T * weights @ points, torch.eye(d, dtype=torch.float64))
+    assert (weights @ points**4).tolist() == pytest.approx([3] * d, rel=1e-9 if d <= 4 else 0.05)
+
+
+def in_place(t, x):
+    out = torch.zeros_like(x)
+    out[..., 0] = x[..., 1] * x[..., 0]
+    return out
+
+
+@pytest.mark.parametrize(
+    ("function", "degree", "jumps", "timed"),
+    [
+        (lambda t, x: torch.ones_like(x) / 2, 0, False, False),
+        (lambda t, x: torch.nn.Linear(2, 2)(x).roll(1, -1) * t.sin(), 1, False, True),
+        (lambda t, x: torch.einsum("...i,...i", x, x) / 3, 2, False, False),
+        (lambda t, x: torch.distributions.Normal(x, 2.0).log_prob(torch.ones(2)), 2, False, False),
+        (in_place, 2, False, False),
+        (lambda t, x: x.clamp(max=1e9), math.inf, False, False),
+        (lambda t, x: 1 / x, math.inf, False, False),
+        (lambda t, x: torch.ones(2) / x, math.inf, False, False),
+        (lambda t, x: x * float(x.sum()), math.inf, False, False),
+        (lambda t, x: torch.from_numpy(x.numpy() ** 3), math.inf, False, False),
+        (lambda t, x: x * (x < 1e9), math.inf, True, False),
+        (lambda t, x: x.floor(), math.inf, True, False),
+        (lambda t, x: x * math.exp(t), 1, False, True),
+        (lambda t, x: x * t.numpy().item(), 1, False, True),
+    ],
+)
+def test_tracing(function, degree, jumps, timed):
+    traits = trace(function, torch.tensor(0.0, dtype=torch.float64), torch.ones(3, 2))[1]
+    assert (traits.degree, traits.jumps, traits.timed) == (degree, jumps, timed)
