@@ -43,11 +43,9 @@ def figure_2(particles, writer):
         writer.add_scalar("nu", nu, step)
         for name, value in log_z.items():
             writer.add_scalar(f"log_z/{name}", value, step)
-        print(
-            f"nu = {nu:4.2f}   log Z: mode {log_z['mode']:.3f}, corrected {log_z['corrected']:.3f}, "
-            f"simulated {run.log_z:.3f} +- {run.log_z_error:.3f}"
-            + (" (compiled)" if run.compiled else "")
-        )
+        listed = ", ".join(f"{name} {value:.3f}" for name, value in log_z.items())
+        how = " (compiled)" if run.compiled else ""
+        print(f"nu = {nu:4.2f}   log Z: {listed} +- {run.log_z_error:.3f}{how}")
     figure, axes = pyplot.subplots(figsize=(6, 4), layout="constrained")
     for z, style, name in zip(torch.stack(rows).T, ("k--", "k-", "C0*"), log_z, strict=True):
         axes.plot(levels, z, style, label=name)

@@ -225,10 +225,10 @@ def test_from_torchsde_matches_torchsde(noise_type, sde_type):
             [0.0, 1.0],
             torchsde.BrownianInterval(0.0, 1.0, shape, entropy=0),
             method="euler" if sde_type == "ito" else "heun",
-            dt=0.02,
+            dt=0.005,
         )[-1]
-        ours = tp.simulate(problem, n, dt=0.02, seed=0).paths[-1]
-        mean = tp.solve(problem, tp.Gaussian(), dt=0.02).mean[-1]  # exact: the drift is linear
+        ours = tp.simulate(problem, n, dt=0.005, seed=0).paths[-1]
+        mean = tp.solve(problem, tp.Gaussian(), dt=0.005).mean[-1]  # exact: the drift is linear
     assert list(problem.parameters()) == [sde.mix]
     for found in (ours.mean(0), mean):
         assert ((found - theirs.mean(0)).abs() < 4 * theirs.std(0) * (2 / n) ** 0.5).all()
@@ -237,8 +237,7 @@ def test_from_torchsde_matches_torchsde(noise_type, sde_type):
 
 @pytest.mark.parametrize("method", [None, tp.Gaussian(), tp.Particles(100)], ids=str)
 def test_inference_mode(method):
+    drift = tp.nn.LinearDrift([[0.0]])
     with torch.inference_mode():
-        post = tp.solve(
-            watched([1.0], [1.0]).replace(drift=tp.nn.LinearDrift([[0.0]])), method, seed=0
-        )
+        post = tp.solve(watched([1.0], [1.0]).replace(drift=drift), method, seed=0)
         assert post.mean[-1] == pytest.approx(0.5, abs=0.3)

@@ -11,6 +11,7 @@ from torch_pathint.gaussian.method import Gaussian
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite, one_of, positive
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
@@ -62,6 +63,7 @@ def solve(  # type: ignore[misc]
             f"`method` must be None or an instance such as `Particles()`, not {method!r}"
         )
 
+    @autograd_available()
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
         step, accuracy = model.step_length(dt), positive("tol", tol)
@@ -76,7 +78,7 @@ def solve(  # type: ignore[misc]
 
 
 def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor:
-    """The field beta(t, x) = b + nu p: the velocity of the most probable path that starts at (t, x).
+    """The field beta(t, x) = b + nu p: the velocity of the most probable path from (t, x).
 
     This is Wiegerinck and Kappen's eq. 20. `x` is `(..., *batch, d)`, and so is the result.
 

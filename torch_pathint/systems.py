@@ -81,10 +81,9 @@ def phi4(
     noise: Coefficient = 0.4,
     **rest: Any,
 ) -> Problem:
-    """dphi = (coupling laplacian phi + a phi - b phi^3) dt + sqrt(2 noise) dW, periodic in space."""
-    distance = sum(
-        axis.abs() for axis in torch.meshgrid([torch.arange(-1, 2)] * len(shape), indexing="ij")
-    )
+    """dphi = (coupling laplacian phi + a phi - b phi^3) dt + sqrt(2 noise) dW, on a torus."""
+    offsets = torch.meshgrid([torch.arange(-1, 2)] * len(shape), indexing="ij")
+    distance = torch.stack(offsets).abs().sum(0)
     laplacian = (distance == 1).double() - 2 * len(shape) * (distance == 0)
     drift = LatticeDrift(lambda phi: phi * (a - b * phi * phi), coupling * laplacian, shape)
     start = torch.zeros(math.prod(shape))

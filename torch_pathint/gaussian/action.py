@@ -1,8 +1,8 @@
 """The action of a discrete path, and its expansion to second order.
 
-Paths are float64 and `(nodes, n, *batch, d)`, where n counts candidate paths. `p[k]` is the momentum
-of the step into node k. The start is such a step too, x[0] = mean + cov p[0], which makes fixed and
-random starts alike. The action is written as
+Paths are float64 and `(nodes, n, *batch, d)`, where n counts candidate paths. `p[k]` is the
+momentum of the step into node k. The start is such a step too, x[0] = mean + cov p[0], which makes
+fixed and random starts alike. The action is written as
 
     sum p.(x' - x) - dt H(x, p)  +  costs at the nodes,
 

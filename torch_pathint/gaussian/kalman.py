@@ -33,8 +33,8 @@ class _Pass(NamedTuple):
 class Kalman(Method):
     """The Kalman filter and smoother, in continuous time.
 
-    It is exact, and parallel in time, when the drift and the operator are linear, the noise does not
-    depend on x, and the costs are quadratic. A quadratic potential is a continuous observation
+    It is exact, and parallel in time, when the drift and the operator are linear, the noise does
+    not depend on x, and the costs are quadratic. A quadratic potential is a continuous observation
     (Kalman-Bucy). Other problems get the extended filter, whose `log_z_error` is None.
 
     Args:
@@ -70,7 +70,8 @@ class Kalman(Method):
             tol = min(tol, _LINEAR_TOL)
 
         dt = settings.dt or model.span / (64 if model.linear else 16)
-        grid, passes, done = model.grid(dt), [], 0
+        grid, done = model.grid(dt), 0
+        passes: list[_Pass] = []
         error = worst = torch.zeros(model.batch, dtype=torch.float64, device=model.device)
         while True:
             size = (grid.steps + 1) * model.origin.numel() * model.dim
@@ -132,7 +133,7 @@ def _filter(model: Model, grid: TimeGrid, euler: bool) -> _Pass:
     log_z = log_scale.sum(0) + chain.log_z
     if not (log_z.isfinite().all() and (not model.linear or chain.definite.all())):
         raise DivergenceError(
-            "Z is not finite. Either a negative `potential` or `terminal` outgrows the noise, or an "
-            "exact observation fixes something that has no noise; give it a positive `std`"
+            "Z is not finite. Either a negative `potential` or `terminal` outgrows the noise, or "
+            "an exact observation fixes something that has no noise; give it a positive `std`"
         )
     return _Pass(grid, x, chain, log_z)

@@ -37,7 +37,10 @@ class Linearisation:
         link = link._replace(offset=link.offset + x[:-1] - x[1:])
         link = each(lambda a, b: torch.cat([a, b]), self._start(x[:1]), link)
         log_scale = before(x.new_zeros(()), log_scale)
-        for nodes, weigh in ((self.grid.observed, self._observe), ([-1], self._finish)):
+        for nodes, weigh in (
+            (self.grid.observed, self._observe),
+            (torch.tensor([-1]), self._finish),
+        ):
             if len(nodes):
                 weighed, gain = weigh(rows(link, nodes), x[nodes], slice(None))
                 link, log_scale = each(torch.clone, link), log_scale.clone()
@@ -133,7 +136,7 @@ class Linearisation:
         return -value, Weight(-gradient, convex)
 
     def _check(self, name: str, t: Tensor, x: Tensor, *values: Tensor) -> None:
-        if not self.check or sum(value.sum() for value in values).isfinite():
+        if not self.check or all(value.sum().isfinite() for value in values):
             return
         good = torch.stack([value.isfinite().flatten(1).all(1) for value in values]).all(0)
         k = int(good.int().argmin())
@@ -141,5 +144,5 @@ class Linearisation:
             raise DivergenceError(f"The filter overflowed by t = {t[k]:.10g}; use a shorter `dt`")
         check_finite(name, values[0][k], float(t[k]), x[k])
         raise NonFiniteError(
-            f"`{name}` has no finite derivative at t = {t[k]:.10g}; use `Particles()`, which needs none"
+            f"`{name}` has no finite derivative at t = {t[k]:.10g}; use `Particles()`"
         )

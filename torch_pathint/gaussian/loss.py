@@ -1,5 +1,6 @@
 """The shooting loss, for users who want to train on it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch_pathint.gaussian.odes import integrate, require_flow
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite
-from torch_pathint.numerics.derivatives import taylor
+from torch_pathint.numerics.derivatives import autograd_available, taylor
 from torch_pathint.numerics.matrices import dot, mv
 
 
+@autograd_available()
 def shooting_loss(
     problem: Problem, p0: Any, restarts: tuple[Any, Any, Any] | None = None
 ) -> Tensor:
@@ -60,7 +62,7 @@ def shooting_loss(
             state = integrate(model, grid.times[node - 1 : node + 1], state, _hamilton)
         if model.likelihood is not None and node in rows:
             (x, p), row = state.chunk(2, -1), slice(rows[node], rows[node] + 1)
-            jump = taylor(lambda x, row=row, seen=model.likelihood: seen(x, row), x)[1]
+            jump = taylor(functools.partial(model.likelihood, rows=row), x)[1]
             state = torch.cat([x, p - jump], -1)
         if node in targets:
             gap, state = state - targets[node].view_as(state), targets[node].view_as(state)

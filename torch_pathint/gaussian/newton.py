@@ -98,7 +98,7 @@ def _step(here: StepExpansion, chain: LinearChain, penalty: Tensor) -> _Step:
 
 
 def _convexified(here: StepExpansion, fine: Tensor) -> LinearChain:
-    """The expansion's chain, with negative curvature removed until paths not `fine` have a minimum."""
+    """The chain, with negative curvature removed until the paths not `fine` have a minimum."""
     negative, share = negative_part(here.curvature), torch.zeros_like(here.cost)
     for larger in (0.25, 1.0):
         share = torch.where(fine, share, larger)

@@ -52,7 +52,7 @@ class Mixture(Marginals):
         return self.model.record.along(self._times.to(x.device), x).reshape(*x.shape[:-1], -1)
 
     def _points(self) -> tuple[Tensor, Tensor]:
-        """The components' centres or, if a function is recorded, its values at quadrature points."""
+        """The components' centres, or a recorded function's values at quadrature points."""
         if self.model.record is None:
             return self._centres, self._weights[..., None]
         z, weights = (value.to(self._centres) for value in normal_rule(self.model.dim))

@@ -57,7 +57,7 @@ def search(
 
 
 def misfits(action: Action, found: StepExpansion) -> bool:
-    """Whether the first path needs far more noise, or fits the data far worse, than chance would."""
+    """Whether the first path's noise and residuals are far larger than chance would make them."""
     model, seen = action.model, action.model.likelihood
     chi_squared = dot(found.p[:, 0], mv(found.noise[:, 0], found.p[:, 0])).sum(0)
     if seen is None:

@@ -48,8 +48,9 @@ class Shot(Expansion):
 
     @property
     def distance(self) -> Tensor:
-        """The squared length of that step, which rounding in a precise observation cannot inflate."""
-        return sum(dot(change, change) for change in self.step()).sum(0)
+        """The squared length of that step. Unlike `loss`, precise data do not inflate it."""
+        dx, dp = self.step()
+        return (dot(dx, dx) + dot(dp, dp)).sum(0)
 
 
 def shoot(action: Action, x: Tensor, p: Tensor) -> Shot:

@@ -38,7 +38,7 @@ class Model:
         self.origin = self.start.mean.detach().expand(*self.batch, self.dim)
         self.dtype, self.device = self.origin.dtype, self.origin.device
         self.bounds = self._bounds()
-        probe = Probe.at(self.t_span, self.confine(self.origin), self.bounds)
+        probe = Probe.of(problem, self.origin, self.bounds)
 
         def term(name: str, function: Any, tails: Any, scalar: bool = False) -> Term | None:
             return None if function is None else Term(name, function, probe, tails, scalar=scalar)
@@ -102,7 +102,7 @@ class Model:
     @property
     def tensors(self) -> set[Tensor]:
         """The tensors in the functions and the diffusion that require a gradient."""
-        return {t for part in (*self.terms, self.diffusion) for t in part.traits.tensors}
+        return set(self.diffusion.traits.tensors.union(*(t.traits.tensors for t in self.terms)))
 
     @property
     def differentiable(self) -> bool:

@@ -101,7 +101,9 @@ class Observations(nn.Module):
     def after(self, t: float) -> "Observations":
         """The observations made later than `t`."""
         later, noise = self.times > t, self.noise()
-        given = {} if noise is None else {"cov" if self.std is None else "std": noise[later]}
+        given: dict[str, Any] = (
+            {} if noise is None else {"cov" if self.std is None else "std": noise[later]}
+        )
         functions = {"operator": self.operator, "log_likelihood": self.log_likelihood}
         return Observations(self.times[later], self.table[later], **given, **functions)
 

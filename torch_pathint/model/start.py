@@ -67,7 +67,7 @@ class Start:
 
     def log_ratio(self, x: Tensor) -> Tensor:
         """The log of the density of `law` over that of the Gaussian `(mean, std)`."""
-        assert self.law is not None and self.std is not None
+        assert self.law is not None and self.law.support is not None and self.std is not None
         inside = self._event_sum(~self.law.support.check(self._event(x)), x) == 0
         x = torch.where(inside[..., None], x, self.mean)
         gaussian = distributions.Normal(self.mean, self.std, False).log_prob(x).sum(-1)

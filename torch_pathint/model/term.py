@@ -1,13 +1,15 @@
 """One function of the user's, with its shape checked and its structure known."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_pathint.model.problem import Problem
+from torch_pathint.numerics.arrays import as_times
 from torch_pathint.numerics.jumps import has_jump
 from torch_pathint.numerics.matrices import total
 from torch_pathint.numerics.tracing import Traits, trace
@@ -22,28 +24,32 @@ class Probe:
     """
 
     t_span: tuple[float, float]
+    period: float | None
     x: Tensor
     bounds: tuple[Tensor, Tensor] | None
 
     @classmethod
-    def at(cls, t_span: tuple[float, float], start: Tensor, bounds: Any) -> "Probe":
+    def of(cls, problem: Problem, start: Tensor, bounds: tuple[Tensor, Tensor] | None) -> "Probe":
         lengths = (n for n in itertools.count(2) if n not in start.shape)
-        return cls(t_span, start.expand(next(lengths), next(lengths), *start.shape), bounds)
+        x = confine(start, bounds).expand(next(lengths), next(lengths), *start.shape)
+        return cls(problem.t_span, problem.period, x, bounds)
+
+    def spread(self, edges: Iterable[float] = ()) -> Tensor:
+        """Times all over the span, with one between any two of the edges."""
+        t0, tf = self.t_span
+        inside = [edge for edge in edges if t0 < edge < tf]
+        cuts = torch.cat([torch.linspace(t0, tf, 9, dtype=torch.float64), as_times("t", inside)])
+        times = cuts.unique().unfold(0, 2, 1).mean(1)
+        if self.period is not None:
+            times = t0 + ((times - t0) / self.period).floor() * self.period
+        return times.to(self.x.device)
 
     def watch(self, function: Callable[[Tensor, Tensor], Any], t: float) -> tuple[Any, Traits]:
         """The value at `t`, and the traits over the whole span."""
-
-        def at(time: float) -> tuple[Any, Traits]:
-            return trace(function, self.x.new_tensor(time, dtype=torch.float64), self.x)
-
-        value, traits = at(t)
-        if traits.branches:
-            t0, tf = self.t_span
-            for k in range(8):
-                traits |= at(t0 + (tf - t0) * (k + 0.5) / 8)[1]
-            edges = sorted({t0, tf, *(edge for edge in traits.breaks if t0 < edge < tf)})
-            for left, right in itertools.pairwise(edges):
-                traits |= at((left + right) / 2)[1]
+        value, traits = trace(function, self.x.new_tensor(t, dtype=torch.float64), self.x)
+        for _ in range(2 if traits.branches else 0):  # the first round finds the branches' edges
+            for time in self.spread(traits.breaks):
+                traits |= trace(function, time, self.x)[1]
         return value, traits
 
 
@@ -82,19 +88,17 @@ class Term:
         self.tail = _tail(name, shape, probe.x, tails, constant=self.traits.degree == 0)
         self.squeeze = scalar and self.tail == (1,)
         self.vectorises = not self.traits.branches
-        self._probe, self._time, self._extra = probe, time, extra
+        self._probe, self._extra = probe, extra
 
     def discontinuous(self) -> bool:
         """Whether a jump in x that the traits allow can really be found."""
         if not self.traits.jumps:
             return False
-        t0, tf = self._probe.t_span
-        later = [t0 + (tf - t0) * k / 4.1 for k in range(1, 5)] if self.traits.timed else []
-        centre, times = self._probe.x[0, 0], torch.tensor([self._time, *later], dtype=torch.float64)
-        return any(
-            has_jump(lambda x, t=t: self(t, x, *self._extra), centre)
-            for t in times.to(centre.device)
-        )
+        times = self._probe.spread(self.traits.breaks)[: None if self.traits.timed else 1]
+        return any(self._jumps_at(t) for t in times)
+
+    def _jumps_at(self, t: Tensor) -> bool:
+        return has_jump(lambda x: self(t, x, *self._extra), self._probe.x[0, 0])
 
     def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
         value = self.function(t, confine(x.to(self.dtype), self.bounds), *extra)

@@ -35,6 +35,7 @@ class MLP(nn.Module):
                 2 * (torch.as_tensor(tf if t is None else t, dtype=torch.float64) - t0) / (tf - t0)
             )
             x = torch.cat([x, (phase - 1).to(x).expand(*x.shape[:-1], 1)], -1)
+        layer: Any
         for depth, layer in enumerate(self.layers):
             x = x if depth == 0 else nn.functional.silu(x)
             x = nn.functional.linear(x, layer.weight.to(x.dtype), layer.bias.to(x.dtype))

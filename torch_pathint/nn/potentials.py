@@ -1,4 +1,4 @@
-"""Costs from `(..., d)` to `(...)`. Call one with `(t, x)` as a potential, or `(x)` as a terminal."""
+"""Costs from `(..., d)` to `(...)`. Each takes `(t, x)` as a potential, or `(x)` as a terminal."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -23,7 +23,7 @@ def as_tensor(name: str, data: Any) -> Tensor:
             raise TypeError(f"got {array.dtype}; convert dates to a count of days or seconds")
         if array.dtype == object and hasattr(data, "isna"):
             array = np.ma.array(np.where(data.isna(), np.nan, array))
-        return torch.from_numpy(array.astype(np.float64, order="C").filled(np.nan))
+        return torch.from_numpy(np.ma.filled(array.astype(np.float64, order="C"), np.nan))
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be an array of real numbers: {error}") from None
 

@@ -4,16 +4,27 @@ The points do not interact, so one reverse pass over their sum gives every gradi
 pass per coordinate gives every Hessian. That is several times faster than `vmap(hessian)`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
+@contextmanager
+def autograd_available() -> Iterator[None]:
+    """Turn inference mode, in which every derivative would silently be zero, into `no_grad`."""
+    enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
+
+
 def variable(x: Tensor) -> Tensor:
     """A copy of `x` to differentiate by, which stays connected to the graph that made `x`."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    if x.requires_grad:
+        return x.view_as(x)
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
 
 
 def gradients(value: Tensor, inputs: Sequence[Tensor], graph: bool) -> Sequence[Tensor]:

@@ -1,6 +1,7 @@
 """Richardson extrapolation of values computed on grids that halve."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ def extrapolate(values: Sequence[Tensor], order: int) -> Tensor:
     """The limit of values whose errors are series in dt^order, given from the coarsest grid on."""
     for eliminated in range(1, len(values)):
         gain = 2 ** (order * eliminated) - 1
-        values = [b + (b - a) / gain for a, b in zip(values[:-1], values[1:], strict=True)]
+        values = [b + (b - a) / gain for a, b in pairwise(values)]
     return values[0]
 
 

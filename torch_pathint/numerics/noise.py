@@ -72,7 +72,7 @@ class ThreefryNoise:
 
     def _rows(self, number: int) -> Tensor:
         if number != self.number:
-            self.number = number
+            self.number, self.block = number, self.key  # frees the last block first
             with torch.no_grad():
                 block = self.kernel(self.key, torch.tensor(number, dtype=torch.int32), self.columns)
             block = block[:, : self.size].to(self.dtype)

@@ -17,7 +17,7 @@ def systematic(weights: Tensor, uniform: Tensor) -> Tensor:
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Rows `index` of `values`, for each batch member: `(k, *batch)` picks from `(n, *batch, ...)`."""
+    """For each batch member, the rows `index` `(k, *batch)` of `values` `(n, *batch, ...)`."""
     tail = values.shape[index.ndim :]
     return values.gather(0, index.view(*index.shape, *[1] * len(tail)).expand(*index.shape, *tail))
 

@@ -31,7 +31,7 @@ def threefry(key: Sequence[Tensor], counter: Sequence[Any]) -> list[Tensor]:
             j = done // 4
             a, b, c = a + keys[j % 5], b + keys[(j + 1) % 5], c + keys[(j + 2) % 5]
             d = d + (keys[(j + 3) % 5] + j)
-    return [a, b, c, d]
+    return [a, d, c, b]  # each round swaps b and d, and there was an odd number
 
 
 def _polynomial(x: Tensor, *coefficients: float) -> Tensor:

@@ -87,7 +87,7 @@ class _Watcher(TorchDispatchMode):
         self.made: set[Tensor] = set()  # also keeps their memory from being reused
         self.outside: set[Tensor] = set()
         self.breaks: set[float] = set()
-        self.lost_x = self.lost_t = False
+        self.lost_x = self.lost_t = self.detached = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -113,6 +113,8 @@ class _Watcher(TorchDispatchMode):
         if name in _LEAVES_TORCH:
             self.lost_x |= degree > 0
             self.lost_t |= timed
+            # With grad mode on, it is autograd itself that detaches, inside torch.func.grad.
+            self.detached |= degree > 0 and name == "detach" and not torch.is_grad_enabled()
         if name in _THRESHOLDS and degree == 0 and any(m.clock for m in marks):
             for bound in (a for a in args[:2] if not self.mark(a).timed):
                 self.breaks.update(torch.as_tensor(bound, dtype=torch.float64).flatten().tolist())
@@ -135,7 +137,7 @@ def trace(function: Callable[[Tensor, Tensor], Any], t: Tensor, x: Tensor) -> tu
     return value, Traits(
         degree=math.inf if watcher.lost_x else mark.degree,
         jumps=mark.jumps,
-        opaque=watcher.lost_x and mark.degree == 0,
+        opaque=watcher.detached,
         timed=mark.timed or watcher.lost_t,
         branches=watcher.lost_t,
         breaks=frozenset(watcher.breaks),

@@ -107,7 +107,7 @@ class Particles(Method):
 def _warn(run: smc.Run, error: Tensor, tol: float) -> None:
     if not run.reliable.all():
         message = (
-            f"The error bar cannot be trusted: the weights came to rest on {run.least_ess.min():.3g} "
+            f"The error bar cannot be trusted: the weight fell on {run.least_ess.min():.3g} "
             f"of {run.rollout.n} particles. Use more, or `Gaussian()` for an approximation"
         )
     elif (error > tol).any():

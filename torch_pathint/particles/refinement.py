@@ -93,7 +93,7 @@ def _finer(model: Model, dt: float, scheme: str | None) -> tuple[float, float]:
 
 
 def _moment_shift(coarse: Run, fine: Run) -> tuple[Tensor, Tensor]:
-    """How far the filter's mean and spread differ, in units of its spread, and the noise in that."""
+    """How far the filter's mean and spread differ, in units of its spread; and the noise."""
     model = fine.rollout.model
     shared = fine.rollout.grid.times[-1:]
     if model.outputs is not None and len(fine.snapshots) > 1 and len(coarse.snapshots) > 1:

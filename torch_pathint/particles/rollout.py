@@ -67,7 +67,7 @@ class Rollout:
     def legs(self, stops: Iterable[int], progress: bool | None) -> Iterator[tuple[int, int]]:
         """Pairs of nodes that cover the grid, from (0, 0) on, and end at each stop and observation.
 
-        No leg is much longer than the root of the number of steps, which bounds a gradient's memory.
+        A leg is at most about the root of the number of steps, which bounds a gradient's memory.
         """
         steps = self.grid.steps
         longest = UNROLL * max(8, math.isqrt(steps) // UNROLL)
