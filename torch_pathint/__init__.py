@@ -1,6 +1,7 @@
 """Path integrals of stochastic differential equations: a differentiable log Z, and the paths."""
 
 from torch_pathint import nn, systems
+from torch_pathint.comparing import compare
 from torch_pathint.errors import (
     ConvergenceError,
     DivergenceError,
@@ -12,6 +13,8 @@ from torch_pathint.errors import (
 from torch_pathint.gaussian.kalman import Kalman
 from torch_pathint.gaussian.loss import shooting_loss
 from torch_pathint.gaussian.method import Gaussian
+from torch_pathint.grid.method import Grid
+from torch_pathint.model.events import EndIn, Reach
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.signal import Signal
@@ -23,8 +26,10 @@ from torch_pathint.solving import solve, velocity
 __all__ = [
     "ConvergenceError",
     "DivergenceError",
+    "EndIn",
     "ExtinctionError",
     "Gaussian",
+    "Grid",
     "Kalman",
     "Mode",
     "NonFiniteError",
@@ -32,10 +37,12 @@ __all__ = [
     "Particles",
     "Posterior",
     "Problem",
+    "Reach",
     "ReliabilityWarning",
     "Signal",
     "Simulation",
     "UnsupportedProblemError",
+    "compare",
     "nn",
     "shooting_loss",
     "simulate",

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import one_of
+from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.timegrid import TimeGrid
 
 # Paths cross a wall and return between steps, so testing the step ends errs by order sqrt(dt).
@@ -51,30 +52,72 @@ class Chain:
         self.model, self.dt, self.grid = model, dt, model.grid(dt)
         self.scheme = resolve_scheme(model, scheme)
         self.euler = self.scheme == "euler"
-        self.order = 1 if self.euler or model.weight_jumps else 2
+        self.order = 1 if self.euler or model.weight_jumps or model.reach else 2
         self.times = step_times(model, self.grid, self.euler)
         walls = model.potential is not None and model.potential.traits.jumps
         self.overshoot = walls and scheme is None and model.period is None
         self.rows = {node: row for row, node in enumerate(self.grid.observed.tolist())}
 
-    def step(self, times: Tensor, x: Tensor, xi: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The next state and the step's integral of V, given one row of `self.times`."""
-        drift, diffusion, potential = self.model.drift, self.model.diffusion, self.model.potential
-        t, t_potential, dt = times[0], times[1], times[2].to(x.dtype)
-        noise = diffusion.times(diffusion(t, x) * dt.sqrt(), xi)
-        moved = x + noise
-        if drift is not None:
-            velocity = drift(t, x)
-            if self.euler:
-                moved = torch.addcmul(moved, velocity, dt)
-            else:
-                both = velocity + drift(t, torch.addcmul(moved, velocity, dt))
-                moved = torch.addcmul(moved, both, dt / 2)
-        if potential is None:
-            return moved, None
-        return moved, self.killing(t_potential, dt, x, moved, noise)
+    def position(self, state: Tensor) -> Tensor:
+        """x. With a `Reach` event, a state has one more coordinate: see `reached`."""
+        return state if self.model.reach is None else state[..., :-1]
 
-    def killing(self, t: Tensor, dt: Tensor, x: Tensor, moved: Tensor, noise: Tensor) -> Tensor:
+    def reached(self, state: Tensor) -> Tensor | None:
+        """The probability, given the path at the nodes so far, that it has been in the set."""
+        return None if self.model.reach is None else state[..., -1]
+
+    def first_state(self, x: Tensor) -> Tensor:
+        if self.model.reach is None:
+            return x
+        return torch.cat([x, (self.model.reach(self.times[0, 0], x) >= 0)[..., None]], -1)
+
+    def move(self, times: Tensor, x: Tensor, noise: Tensor) -> Tensor:
+        """The next x, given one row of `self.times` and the step's sigma dW."""
+        drift, dt, moved = self.model.drift, times[2].to(x.dtype), x + noise
+        if drift is None:
+            return moved
+        velocity = drift(times[0], x)
+        guess = torch.addcmul(moved, velocity, dt)
+        if self.euler:
+            return guess
+        return torch.addcmul(moved, velocity + drift(times[0], guess), dt / 2)
+
+    def amplitude(self, times: Tensor, x: Tensor) -> Tensor:
+        """sigma sqrt(dt)."""
+        return self.model.diffusion(times[0], x) * times[2].to(x.dtype).sqrt()
+
+    def step(self, times: Tensor, state: Tensor, xi: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The next state, and the step's integral of V."""
+        x = self.position(state)
+        amplitude = self.amplitude(times, x)
+        noise = self.model.diffusion.times(amplitude, xi)
+        return self.finish(times, state, self.move(times, x, noise), amplitude, noise)
+
+    def finish(
+        self, times: Tensor, state: Tensor, moved: Tensor, amplitude: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The results of `step`, once x has moved."""
+        x, killed = self.position(state), None
+        if self.model.potential is not None:
+            killed = self._killing(times[1], times[2].to(x.dtype), x, moved, noise)
+        if (reached := self.reached(state)) is None:
+            return moved, killed
+        reached = reached + (1 - reached) * self._crossing(times[0], x, moved, amplitude)
+        return torch.cat([moved, reached[..., None]], -1), killed
+
+    def _crossing(self, t: Tensor, x: Tensor, moved: Tensor, amplitude: Tensor) -> Tensor:
+        """The chance that a step touches the set: exp(-2 g g' / variance), as for a Brownian bridge."""
+        g, diffusion = self.model.reach, self.model.diffusion
+        assert g is not None
+        before, pull_back = torch.func.vjp(lambda x: g(t, x), x)[:2]
+        after = g(t, moved)
+        if self.model.period is not None:
+            return (after >= 0).to(x.dtype)
+        spread = diffusion.transposed(amplitude, pull_back(torch.ones_like(before))[0])
+        variance = dot(spread, spread).clamp(min=1e-18)
+        return (-2 * before.clamp(max=0) * after.clamp(max=0) / variance).exp()
+
+    def _killing(self, t: Tensor, dt: Tensor, x: Tensor, moved: Tensor, noise: Tensor) -> Tensor:
         """The integral of V over a step from `x` to `moved`."""
         potential = self.model.potential
         assert potential is not None
@@ -85,22 +128,17 @@ class Chain:
             rate = rate.masked_fill(potential(t, moved + OVERSHOOT * noise) == torch.inf, torch.inf)
         return rate * dt
 
-    def advance(
-        self, times: Tensor, x: Tensor, log_weights: Tensor, xi: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Take `len(times)` steps. This is the function that gets compiled."""
-        for k in range(len(times)):
-            x, killed = self.step(times[k], x, xi[k])
-            log_weights = log_weights if killed is None else log_weights - killed
-        return x, log_weights
-
-    def weights_at(self, node: int, x: Tensor) -> dict[str, Tensor]:
-        """The log-weights that the observation and terminal cost at a node put on `x`, by name."""
-        model, weights = self.model, {}
+    def weights_at(self, node: int, state: Tensor) -> dict[str, Tensor]:
+        """The log-weights from a node's observation, terminal cost and event, by name."""
+        model, x, reached, weights = self.model, self.position(state), self.reached(state), {}
+        if reached is not None and node == self.grid.steps:
+            tiny = torch.finfo(x.dtype).tiny
+            weights["event"] = reached.clamp(min=tiny).log().masked_fill(reached < tiny, -torch.inf)
         if model.likelihood is not None and node in self.rows:
             row = self.rows[node]
-            name = model.likelihood.term.name if model.likelihood.term else "observations"
-            weights[name] = model.likelihood(model.confine(x)[None], slice(row, row + 1))[0]
+            weights[model.likelihood.name] = model.likelihood(
+                model.confine(x)[None], slice(row, row + 1)
+            )[0]
         if model.terminal is not None and node == self.grid.steps:
             weights["terminal"] = -model.terminal(self.times[-1, 1], x)
         return weights

@@ -1,8 +1,9 @@
 """The one result that every method returns."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from torch_pathint.numerics.noise import generator, resolve_seed
 from torch_pathint.reporting.plots import plot_bands
 
 if TYPE_CHECKING:
+    import xarray
     from matplotlib.figure import Figure
 
 
@@ -37,6 +39,22 @@ class Method(ABC):
     @abstractmethod
     def run(self, model: Model, settings: Settings) -> "Posterior":
         """Solve. Callers go through `solve`."""
+
+    def __repr__(self) -> str:
+        """The call that makes this method, without the options that are at their defaults."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        given = {
+            f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
+        }
+        return f"{type(self).__name__}({', '.join(f'{k}={_brief(v)}' for k, v in given.items())})"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, Posterior) or callable(value):
+        return f"<{type(value).__name__}>"
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)
 
 
 class Marginals(ABC):
@@ -104,6 +122,16 @@ class Mode:
     weight: Tensor  # its share of Z
 
 
+@dataclass(frozen=True)
+class Field:
+    """Functions on the mesh that `axes` span, each `(K, *batch, *mesh)`."""
+
+    axes: tuple[Tensor, ...]
+    density: Tensor  # of the smoother
+    filtered_density: Tensor
+    log_z: Tensor  # of what remains of the problem from (t, x), after any observation at t
+
+
 @dataclass(eq=False, repr=False)
 class Posterior:
     """log Z, and the law of the paths under the weights.
@@ -118,6 +146,8 @@ class Posterior:
         filtered: `mean`, `std` and `cov` given the past alone; None if the method has no filter.
         modes: the minima that `Gaussian` found, heaviest first. `mode` is the first.
         diagnostics: figures particular to the method.
+        trouble: what `solve` warned of, if anything.
+        reason: why the default chose this method.
     """
 
     log_z: Tensor
@@ -129,7 +159,17 @@ class Posterior:
     smoothed: Paths
     filtered: Marginals | None = None
     modes: Sequence[Mode] = ()
-    diagnostics: dict[str, Any] = field(default_factory=dict)
+    diagnostics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    make_field: Callable[[], Field] | None = None
+    trouble: str | None = None
+    reason: str | None = None
+
+    @cached_property
+    def field(self) -> Field:
+        """The densities and log Z(t, x)."""
+        if self.make_field is None:
+            raise AttributeError("Only `Grid()` gives a `field`; pass it as `method`")
+        return self.make_field()
 
     @property
     def mean(self) -> Tensor:
@@ -160,7 +200,7 @@ class Posterior:
         return self.smoothed.sample(n, seed)
 
     def plot(self, samples: int = 5, member: int = 0) -> "Figure":
-        """The mean, a band of two standard deviations, some paths and the observations.
+        """The mean, a band of two standard deviations, some paths, observations and any density.
 
         The first six coordinates get a panel each. `member` counts through the flattened batch.
         """
@@ -175,7 +215,44 @@ class Posterior:
             values = torch.where(seen.seen, seen.values, torch.nan)[:, 0]
             points = seen.times.numpy(), pick(values.expand(-1, *model.origin.shape))
         paths = pick(self.sample(samples, seed=0), 2) if samples else None
-        return plot_bands(self.times.cpu().numpy(), pick(self.mean), pick(self.std), paths, points)
+        densities = []
+        if self.make_field is not None and model.record is None:
+            axes = self.field.axes
+            joint = (
+                self.field.density.detach().flatten(1, -len(axes) - 1)
+                if model.batch
+                else self.field.density.detach()[:, None]
+            )
+            for i, axis in enumerate(axes):
+                marginal = (
+                    joint[:, member].movedim(i + 1, 1).reshape(len(joint), len(axis), -1).sum(-1)
+                )
+                densities.append((axis.cpu().numpy(), marginal.cpu().numpy()))
+        moments = pick(self.mean), pick(self.std)
+        return plot_bands(self.times.numpy(), *moments, paths, points, densities)
+
+    def to_xarray(self, draws: int = 1000, seed: int | None = None) -> "xarray.Dataset":
+        """Sampled paths `x` with dims `(chain, draw, time, state)`, as ArviZ reads them.
+
+        The dataset also holds `mean`, `std` and `log_z`. Batch axes come before `state`.
+        """
+        import xarray  # slow to import, as is pandas, which it needs
+
+        batch = [f"batch_{i}" for i in range(self.log_z.ndim)]
+
+        def array(values: Tensor, *lead: str) -> tuple[list[str], Any]:
+            shape = values.shape[: len(lead) + len(batch)]
+            return [*lead, *batch, "state"], values.detach().cpu().reshape(*shape, -1).numpy()
+
+        paths = self.sample(draws, seed).transpose(0, 1)[None]
+        variables = {
+            "x": array(paths, "chain", "draw", "time"),
+            "mean": array(self.mean, "time"),
+            "std": array(self.std, "time"),
+            "log_z": (batch, self.log_z.detach().cpu().numpy()),
+        }
+        coords = {"chain": [0], "draw": range(paths.shape[1]), "time": self.times.numpy()}
+        return xarray.Dataset(variables, coords, {"method": repr(self.method)})
 
     def __repr__(self) -> str:
         values, errors = self.log_z.detach().flatten(), self.log_z_error
@@ -186,7 +263,11 @@ class Posterior:
         notes = [f" ... ({len(values)} values)"] if len(values) > 4 else []
         notes += [" (an approximation; its bias is unknown)"] if errors is None else []
         notes += [] if self.reliable.all() else [" NOT RELIABLE"]
-        return f"log Z = {', '.join(shown)}{''.join(notes)}\n{self.method}, dt = {self.dt:.4g}"
+        lines = [
+            f"log Z = {', '.join(shown)}{''.join(notes)}",
+            f"{self.method}, dt = {self.dt:.4g}",
+        ]
+        return "\n".join(lines + [line for line in (self.reason, self.trouble) if line])
 
 
 class Posteriors(tuple[Posterior, ...]):

@@ -1,13 +1,16 @@
 """The entry point, and the default's choice of method."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from torch_pathint.errors import NonFiniteError, ReliabilityWarning, UnsupportedProblemError
 from torch_pathint.gaussian.kalman import Kalman
 from torch_pathint.gaussian.method import Gaussian
+from torch_pathint.grid.method import Grid
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite, one_of, positive
@@ -15,6 +18,8 @@ from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
+
+_GRID_WORK = 1e10
 
 
 @overload
@@ -67,14 +72,42 @@ def solve(  # type: ignore[misc]
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
         step, accuracy = model.step_length(dt), positive("tol", tol)
-        chosen = method or (Kalman() if model.linear and scheme != "heun" else Particles())
+        settings = Settings(step, scheme, accuracy, seed, compile, progress)
         with torch.set_grad_enabled(model.differentiable):
-            return chosen.run(model, Settings(step, scheme, accuracy, seed, compile, progress))
+            post = _default(model, settings) if method is None else method.run(model, settings)
+        if post.trouble is not None:
+            warnings.warn(post.trouble, ReliabilityWarning, stacklevel=4)
+        return post
 
     if not isinstance(problem, list | tuple):
         return one(problem, seed)
     seeds = (None if seed is None else derive_seed(seed, k) for k in range(len(problem)))
     return Posteriors(map(one, problem, seeds))
+
+
+def _default(model: Model, settings: Settings) -> Posterior:
+    """The first of `Kalman`, `Grid` and `Particles` that suits the problem and meets `tol`."""
+    if model.linear and settings.scheme != "heun":
+        post = Kalman().run(model, settings)
+        post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
+        return post
+    obstacle = f"The problem has {model.dim} dimensions"
+    if settings.dt is not None and model.period is None:
+        obstacle = "`dt` asks for a discrete chain"
+    elif model.bounds is not None:
+        obstacle = "The problem has `bounds`"
+    elif model.dim <= 2:
+        try:
+            post = Grid(max_work=_GRID_WORK).run(model, settings)
+            if post.trouble is None:
+                post.reason = "The problem has few enough dimensions for a grid"
+                return post
+            obstacle = "No affordable grid met `tol`"
+        except (UnsupportedProblemError, NonFiniteError):  # a mesh reaches where paths may not
+            obstacle = "No affordable grid fits the problem"
+    post = Particles().run(model, settings)
+    post.reason = f"{obstacle}, so paths were sampled"
+    return post
 
 
 def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor:
@@ -95,6 +128,6 @@ def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor
         raise ValueError(
             f"`x` has shape {tuple(x.shape)}; its last axis must be {origin.shape[-1]}"
         )
-    seen = None if seen is None else seen.after(t)
+    seen = None if seen is None else seen.between(t, tf)
     rest = problem.replace(start=x, start_std=None, t_span=(t, tf), observations=seen)
     return solve(rest, Gaussian("mode"), times=[t], tol=tol).mode.velocity[0]

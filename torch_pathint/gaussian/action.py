@@ -9,7 +9,9 @@ fixed and random starts alike. The action is written as
 which needs no inverse of the noise: where there is none, p is a Lagrange multiplier.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,16 +125,25 @@ class Action:
     def halved(self) -> "Action":
         return Action(self.model, self.grid.halved(), self.euler, self.compile)
 
+    def _costs(self, x: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        model, observed = self.model, self.grid.observed
+        if model.likelihood is not None:
+            yield observed, -model.likelihood(model.confine(x[observed]))
+        if model.terminal is not None:
+            yield slice(-1, None), model.terminal(self.times[-1], x[-1])[None]
+        if model.start.law is not None:
+            yield slice(1), -model.start.log_ratio(x[:1])
+
     def node_costs(self, x: Tensor) -> Tensor:
         """-log p(y | x) + terminal, and what a Gaussian leaves out of -log prior: `(n, *batch)`."""
-        model, cost = self.model, x.new_zeros(x.shape[1:-1])
-        if model.likelihood is not None:
-            cost = cost - model.likelihood(model.confine(x[self.grid.observed])).sum(0)
-        if model.terminal is not None:
-            cost = cost + model.terminal(self.times[-1], x[-1])
-        if model.start.law is not None:
-            cost = cost - model.start.log_ratio(x[0])
-        return cost
+        return sum((cost.sum(0) for _, cost in self._costs(x)), x.new_zeros(x.shape[1:-1]))
+
+    def costs_by_node(self, x: Tensor) -> Tensor:
+        """The same before the sum over nodes."""
+        costs = x.new_zeros(x.shape[:-1])
+        for nodes, cost in self._costs(x):
+            costs[nodes] += cost
+        return costs
 
     def totals(
         self, x: Tensor, p: Tensor, lagrangian: Tensor, moves: Tensor, node_costs: Tensor

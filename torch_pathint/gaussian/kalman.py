@@ -1,13 +1,12 @@
 """`Kalman`: the filter and smoother, exact for linear problems and extended for others."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import DivergenceError, ReliabilityWarning, UnsupportedProblemError
+from torch_pathint.errors import DivergenceError, UnsupportedProblemError
 from torch_pathint.gaussian.linearisation import Linearisation
 from torch_pathint.gaussian.paths import Fit, Mixture, Smoother
 from torch_pathint.model.model import Model
@@ -29,7 +28,7 @@ class _Pass(NamedTuple):
     log_z: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Kalman(Method):
     """The Kalman filter and smoother, in continuous time.
 
@@ -61,9 +60,7 @@ class Kalman(Method):
             )
         euler = settings.scheme == "euler" or model.period is not None
         order = 2 if model.linear and not euler else 1
-        moving = (model.drift, model.diffusion, model.potential)
-        timed = any(part is not None and part.traits.timed for part in moving)
-        fixed = settings.dt is not None or (order == 2 and not timed)
+        fixed = settings.dt is not None or (order == 2 and not model.timed)
         halvings = 0 if model.period or (fixed and not self.halvings) else self.halvings
         tol = settings.tol
         if order == 2 and model.dtype == torch.float64:
@@ -95,11 +92,7 @@ class Kalman(Method):
             grid, done = grid.halved(), done + 1
 
         reliable = worst <= settings.tol
-        if not reliable.all():
-            message = (
-                f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
-            )
-            warnings.warn(message, ReliabilityWarning, stacklevel=4)
+        missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
         times = passes[0].grid.plot_times(127) if model.outputs is None else model.outputs
         fits = [Fit(one.x, one.chain, one.grid.nodes(times)) for one in passes]
         log_z = extrapolate([one.log_z for one in passes], order)
@@ -116,6 +109,7 @@ class Kalman(Method):
             smoothed=Smoother(*law),
             filtered=Mixture(*law),
             diagnostics={"extended": not model.linear, "steps": grid.steps},
+            trouble=None if reliable.all() else missed,
         )
 
 

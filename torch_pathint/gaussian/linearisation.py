@@ -1,6 +1,8 @@
 """A model as a linear-Gaussian chain, by expanding its functions about a path."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -31,12 +33,22 @@ class Linearisation:
         self.model, self.grid, self.euler, self.check = model, grid, euler, True
         self.times = step_times(model, grid, euler)
 
-    def about(self, x: Tensor) -> Scaled:
-        """All links at once, for a linear model. Any `x` will do, but a close one rounds less."""
+    def average(
+        self, expand: Callable[[Tensor], tuple[Tensor, ...]], x: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The values and derivatives that stand for a function near `x`: here, those at `x`."""
+        return expand(x)
+
+    def moves(self, x: Tensor) -> Scaled:
+        """All links at once, without the observations and the terminal cost."""
         link, log_scale = self._move(slice(None), x[:-1])
         link = link._replace(offset=link.offset + x[:-1] - x[1:])
         link = each(lambda a, b: torch.cat([a, b]), self._start(x[:1]), link)
-        log_scale = before(x.new_zeros(()), log_scale)
+        return link, before(x.new_zeros(()), log_scale)
+
+    def about(self, x: Tensor) -> Scaled:
+        """All links at once, for a linear model. Any `x` will do, but a close one rounds less."""
+        link, log_scale = self.moves(x)
         for nodes, weigh in (
             (self.grid.observed, self._observe),
             (torch.tensor([-1]), self._finish),
@@ -92,7 +104,7 @@ class Linearisation:
         dt, drift = dt.view(-1, *[1] * (x.ndim - 1)), model.drift
         b, jacobian = torch.zeros_like(x), x.new_zeros(*x.shape, x.shape[-1])
         if drift is not None:
-            b, jacobian = linearise(lambda x: drift.along(t, x), x)
+            b, jacobian = self.average(partial(linearise, partial(drift.along, t)), x)
             self._check("drift", t, x, b, jacobian)
         nu = model.diffusion.covariance(model.diffusion.along(t, x)).expand_as(jacobian)
         self._check("diffusion", t, x, nu)
@@ -109,7 +121,7 @@ class Linearisation:
     def _observe(self, link: Link, x: Tensor, which: slice) -> Scaled:
         seen = self.model.likelihood
         assert seen is not None
-        name, t = seen.term.name if seen.term else "observations", seen.clock[which]
+        name, t = seen.name, seen.clock[which]
         if not seen.gaussian:
             level, slope, hessian = taylor(lambda x: seen(x, which), x)
             self._check(name, t, x, level, slope, hessian)
@@ -130,7 +142,7 @@ class Linearisation:
         """The log-weight -term to second order, made concave unless it is exactly quadratic."""
         if term is None:
             return 0 * x[..., 0], Weight(0 * x, x.new_zeros(*x.shape, x.shape[-1]))
-        value, gradient, hessian = taylor(lambda x: term.along(t, x), x)
+        value, gradient, hessian = self.average(partial(taylor, partial(term.along, t)), x)
         self._check(term.name, t, x, value, gradient, hessian)
         convex = hessian if term.traits.degree <= 2 else hessian + negative_part(hessian)
         return -value, Weight(-gradient, convex)

@@ -1,6 +1,5 @@
 """`Gaussian`: the mode, the fluctuations about it, and the estimates of log Z."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from torch_pathint.errors import (
     ConvergenceError,
     NonFiniteError,
-    ReliabilityWarning,
     UnsupportedProblemError,
 )
 from torch_pathint.gaussian import newton, shooting
@@ -27,7 +25,7 @@ from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.posterior import Method, Mode, Posterior, Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Gaussian(Method):
     """Wiegerinck and Kappen's Gaussian approximation, summed over the minima of the action.
 
@@ -74,7 +72,7 @@ class Gaussian(Method):
                 shot, done = shooting.minimise_loss(actions[0], discrete[0])
                 real, solutions = real & done, (shot,)
         reliable = real.any(0) & (minima.error <= settings.tol)
-        self._report(real.any(0), minima.error, settings.tol)
+        trouble = self._trouble(real.any(0), minima.error, settings.tol)
 
         if model.differentiable:
             if corrected or solutions is discrete:
@@ -118,6 +116,7 @@ class Gaussian(Method):
             smoothed=Smoother(model, times, fits, order, weights),
             modes=_modes(model, times, solutions, nodes, order, action, weights),
             diagnostics=diagnostics,
+            trouble=trouble,
         )
 
     def _discrete_estimate(self, action: Action, here: StepExpansion) -> Tensor:
@@ -132,7 +131,7 @@ class Gaussian(Method):
             if settings.scheme is not None:
                 raise UnsupportedProblemError('Shooting has no `scheme`; use `solver="newton"`')
 
-    def _report(self, found: Tensor, error: float, tol: float) -> None:
+    def _trouble(self, found: Tensor, error: float, tol: float) -> str | None:
         if not found.all():
             message = (
                 f"No minimum of the action was found for {int((~found).sum())} of {found.numel()} "
@@ -141,11 +140,10 @@ class Gaussian(Method):
             )
             if self.strict:
                 raise ConvergenceError(message)
-        elif error > tol:
-            message = f"The work limit came first: the step's error is {error:.3g}, above `tol`"
-        else:
-            return
-        warnings.warn(message, ReliabilityWarning, stacklevel=5)
+            return message
+        if error > tol:
+            return f"The work limit came first: the step's error is {error:.3g}, above `tol`"
+        return None
 
 
 def _modes(

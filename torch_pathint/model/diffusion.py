@@ -55,6 +55,16 @@ class Diffusion:
             return amplitude * xi
         return mv(amplitude, xi)
 
+    def transposed(self, amplitude: Tensor, p: Tensor) -> Tensor:
+        """sigma^T p."""
+        return amplitude * p if self.diagonal else mv(amplitude.mT, p)
+
+    def undo(self, amplitude: Tensor) -> Tensor:
+        """The pseudo-inverse of sigma, as an amplitude for `times`."""
+        if self.diagonal:
+            return torch.where(amplitude == 0, 0, 1 / amplitude)
+        return torch.linalg.pinv(amplitude)
+
     def matrix(self, amplitude: Tensor) -> Tensor:
         """sigma as `(..., d, m)`."""
         return torch.diag_embed(amplitude) if self.diagonal else amplitude

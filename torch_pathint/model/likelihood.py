@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.model.observations import Observations
-from torch_pathint.model.term import Probe, Term
+from torch_pathint.model.term import Probe, Tails, Term
 from torch_pathint.numerics.matrices import diagonal, dot, mv, total
 from torch_pathint.numerics.tracing import Traits
 
@@ -54,7 +54,7 @@ class Likelihood:
             return
 
         if given.operator is not None:
-            tails: list[tuple[int | None, ...]] = [(p,), ()] if p == 1 else [(p,)]
+            tails: Tails = [(p,), ()] if p == 1 else [(p,)]
             self.term = Term("operator", given.operator, probe, tails, time=first)
         elif p != d:
             raise ValueError(
@@ -74,6 +74,11 @@ class Likelihood:
             self.exact, scales = bool((self.noise == 0).any()), self.noise
             self.whiten = 1 / self.noise
         self.log_peak = -total(self.seen * (scales.log() + math.log(2 * math.pi) / 2))
+
+    @property
+    def name(self) -> str:
+        """The argument to blame for a bad value."""
+        return "observations" if self.term is None else self.term.name
 
     @property
     def traits(self) -> Traits:

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
 from torch_pathint.model.diffusion import Diffusion
+from torch_pathint.model.events import Reach
 from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.start import Start
-from torch_pathint.model.term import Probe, Term, confine
+from torch_pathint.model.term import Probe, Tails, Term, confine
 from torch_pathint.numerics.arrays import as_times, positive
 from torch_pathint.numerics.timegrid import TimeGrid
 
-_SCALAR: list[tuple[int | None, ...]] = [(), (1,)]
+_SCALAR: Tails = [(), (1,)]
 
 
 class Model:
@@ -38,17 +39,22 @@ class Model:
         self.origin = self.start.mean.detach().expand(*self.batch, self.dim)
         self.dtype, self.device = self.origin.dtype, self.origin.device
         self.bounds = self._bounds()
-        probe = Probe.of(problem, self.origin, self.bounds)
+        self.probe = probe = Probe.of(problem, self.origin, self.bounds)
 
-        def term(name: str, function: Any, tails: Any, scalar: bool = False) -> Term | None:
-            return None if function is None else Term(name, function, probe, tails, scalar=scalar)
+        def term(name: str, function: Any, tails: Tails = _SCALAR) -> Term | None:
+            return None if function is None else self.term(name, function, tails)
 
-        terminal = problem.terminal
-        at_end = None if terminal is None else lambda t, x: terminal(x)
+        def timeless(function: Any) -> Any:
+            return None if function is None else lambda t, x: function(x)
+
         self.drift = term("drift", problem.drift, [(self.dim,)])
         self.diffusion = Diffusion(problem.diffusion, probe, 1 / math.sqrt(self.period or 1))
-        self.potential = term("potential", problem.potential, _SCALAR, True)
-        self.terminal = term("terminal", at_end, _SCALAR, True)
+        self.potential = term("potential", problem.potential)
+        self.terminal = term("terminal", timeless(problem.terminal))
+        self.event = term("event", None if problem.event is None else timeless(problem.event.g))
+        self.reach = self.event if isinstance(problem.event, Reach) else None
+        if self.event is not None and self.reach is None:
+            self.terminal = term("terminal", _walled(self.terminal, self.event))
         self.record = term("record", record, [(), (None,), (None, None)])
         self.likelihood: Likelihood | None = None
         given = problem.observations
@@ -57,6 +63,28 @@ class Model:
         self.outputs = None if times is None else self._times("times", as_times("times", times))
         if self.outputs is not None and len(self.outputs) == 0:
             raise ValueError("`times` is empty; give at least one time, or None")
+
+    def term(self, name: str, function: Callable[..., Any], tails: Tails) -> Term:
+        """Check a function of `(t, x)` on this model's states."""
+        return Term(name, function, self.probe, tails, scalar=tails is _SCALAR)
+
+    def _fingerprint(self) -> Tensor:
+        """Some values of the functions, which show whether they have changed since."""
+        t, x = self.probe.spread()[0], self.probe.x[0] + 0.1
+        with torch.no_grad():
+            values = [term(t, x, *term.extra) for term in self.terms] + [self.diffusion(t, x)]
+            return torch.stack(
+                [value.nan_to_num(0, 0, 0).sum() for value in (*values, self.start.mean)]
+            )
+
+    def remember(self) -> None:
+        """Note the model as it is now, for `require_unchanged`."""
+        self._remembered = self._fingerprint()
+
+    def require_unchanged(self) -> None:
+        """Refuse to compute a late result from functions that have changed since `solve`."""
+        if not torch.equal(self._remembered, self._fingerprint()):
+            raise RuntimeError("The model has changed since `solve`; read the paths before that")
 
     def _bounds(self) -> tuple[Tensor, Tensor] | None:
         if self.problem.bounds is None:
@@ -86,7 +114,7 @@ class Model:
     def weights(self) -> list[Term]:
         """Those of `terms` that weigh paths."""
         seen = self.likelihood and self.likelihood.term
-        return [term for term in (self.potential, self.terminal, seen) if term]
+        return [term for term in (self.potential, self.terminal, seen, self.reach) if term]
 
     @property
     def linear(self) -> bool:
@@ -97,6 +125,7 @@ class Model:
             and (self.likelihood is None or self.likelihood.quadratic)
             and self.start.law is None
             and self.bounds is None
+            and self.event is None
         )
 
     @property
@@ -113,6 +142,19 @@ class Model:
         data += [] if start.law is None else [start.log_ratio(self.origin)]
         data += [*self.tensors, *(self.record.traits.tensors if self.record else ())]
         return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in data)
+
+    @property
+    def full_rank(self) -> bool:
+        """Whether noise drives every coordinate, at least at the start."""
+        amplitude = self.diffusion(self.probe.spread()[0], self.origin[None]).detach()
+        return bool((torch.linalg.matrix_rank(self.diffusion.matrix(amplitude)) == self.dim).all())
+
+    @property
+    def timed(self) -> bool:
+        """Whether the dynamics or the potential depends on time."""
+        return any(
+            term.traits.timed for term in (self.drift, self.diffusion.term, self.potential) if term
+        )
 
     @property
     def weight_jumps(self) -> bool:
@@ -153,6 +195,8 @@ class Model:
         """Refuse what a method built on derivatives would silently get wrong."""
         if scheme == "heun":
             raise ValueError(f"{method} has a second-order rule of its own; leave out `scheme`")
+        if self.event is not None:
+            raise UnsupportedProblemError(f"{method} cannot see an `event`. Use `Particles()`")
         for term in self.terms:
             if term.traits.opaque:
                 raise UnsupportedProblemError(
@@ -163,6 +207,17 @@ class Model:
                 raise UnsupportedProblemError(
                     f"{method} cannot see the wall or jump in `{term.name}`. Use `Particles()`"
                 )
+
+
+def _walled(terminal: Term | None, event: Term) -> Callable[[Tensor, Tensor], Tensor]:
+    """The terminal cost, made infinite outside the event's set."""
+
+    def cost(t: Tensor, x: Tensor) -> Tensor:
+        g = event(t, x)
+        inside = torch.where(g.isnan(), torch.nan, 0).to(g) if terminal is None else terminal(t, x)
+        return torch.where(g < 0, torch.inf, inside)
+
+    return cost
 
 
 def _batch(problem: Problem, start: Start) -> torch.Size:

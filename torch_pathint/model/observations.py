@@ -98,14 +98,14 @@ class Observations(nn.Module):
             raise ValueError("`cov` must be finite, symmetric and positive semidefinite")
         return cov
 
-    def after(self, t: float) -> "Observations":
-        """The observations made later than `t`."""
-        later, noise = self.times > t, self.noise()
+    def between(self, low: float, high: float) -> "Observations":
+        """The observations made at times with low < t <= high."""
+        kept, noise = (self.times > low) & (self.times <= high), self.noise()
         given: dict[str, Any] = (
-            {} if noise is None else {"cov" if self.std is None else "std": noise[later]}
+            {} if noise is None else {"cov" if self.std is None else "std": noise[kept]}
         )
         functions = {"operator": self.operator, "log_likelihood": self.log_likelihood}
-        return Observations(self.times[later], self.table[later], **given, **functions)
+        return Observations(self.times[kept], self.table[kept], **given, **functions)
 
     def extra_repr(self) -> str:
         count, *batch, p = self.table.shape

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torch_pathint.model.adapters import StepDrift, TorchsdeDiffusion, TorchsdeDrift
+from torch_pathint.model.events import Event
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.start import Start
 from torch_pathint.numerics.arrays import as_finite, as_tensor, as_times, attach, positive
@@ -36,6 +37,7 @@ class Problem(nn.Module):
         potential: the killing rate, `(t, x) -> (...)`. It may be negative, or infinite.
         terminal: a cost `x -> (...)`.
         observations: an `Observations`.
+        event: `EndIn(g)` or `Reach(g)` keeps only some paths, so that Z is a probability.
         bounds: `(low, high)`, a box that the exact process never leaves, with None for an open
             side. Functions and results see a step that strays as being on the boundary.
         period: makes time discrete, with this fixed step. See `Problem.from_step`.
@@ -62,6 +64,7 @@ class Problem(nn.Module):
         potential: Function | None = None,
         terminal: Function | None = None,
         observations: Observations | None = None,
+        event: Event | None = None,
         bounds: tuple[Any, Any] | None = None,
         period: float | None = None,
     ) -> None:
@@ -76,7 +79,9 @@ class Problem(nn.Module):
             setattr(self, name, value)
         if not isinstance(observations, Observations | None):
             raise TypeError("`observations` must be an `Observations(times, values, std=...)`")
-        self.observations = observations
+        if not isinstance(event, Event | None):
+            raise TypeError("`event` must be `EndIn(g)` or `Reach(g)`")
+        self.observations, self.event = observations, event
         self.t_span = _span(t_span)
         self.bounds = None if bounds is None else _bounds(bounds)
         self.period = None if period is None else positive("period", period)

@@ -1,5 +1,6 @@
 """The law of the initial state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,11 +68,17 @@ class Start:
 
     def log_ratio(self, x: Tensor) -> Tensor:
         """The log of the density of `law` over that of the Gaussian `(mean, std)`."""
-        assert self.law is not None and self.law.support is not None and self.std is not None
+        assert self.std is not None
+        return self.log_density(x) - distributions.Normal(self.mean, self.std, False).log_prob(
+            x
+        ).sum(-1)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        """The log-density of `law`, which is -inf outside its support."""
+        assert self.law is not None and self.law.support is not None
         inside = self._event_sum(~self.law.support.check(self._event(x)), x) == 0
         x = torch.where(inside[..., None], x, self.mean)
-        gaussian = distributions.Normal(self.mean, self.std, False).log_prob(x).sum(-1)
-        return torch.where(inside, self._log_prob(x.to(self.mean.dtype)) - gaussian, -torch.inf)
+        return torch.where(inside, self._log_prob(x.to(self.mean.dtype)).to(x.dtype), -torch.inf)
 
     def _event(self, x: Tensor) -> Tensor:
         assert self.law is not None
@@ -85,8 +92,13 @@ class Start:
         assert self.law is not None
         return self._event_sum(self.law.log_prob(self._event(x)), x)
 
-    def sample(self, shape: tuple[int, ...], seed: int) -> tuple[Tensor, Tensor]:
-        """States of shape `(n, *batch, d)`, and log-weights of zero that may carry a gradient."""
+    def sample(
+        self,
+        shape: tuple[int, ...],
+        seed: int,
+        steer: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """States `(n, *batch, d)` and their log-weights. `steer` may tilt a Gaussian's noise."""
         log_weights = self.mean.new_zeros(shape[:-1])
         if self.law is not None:
             law = self.law.expand(torch.Size(shape[: len(shape) - len(self.law.event_shape)]))
@@ -99,5 +111,8 @@ class Start:
         if self.std is None and self.correlated is None:
             return self.mean.expand(shape).clone(), log_weights
         xi = self.mean.new_empty(shape).normal_(generator=generator(seed, self.mean.device))
+        if steer is not None:
+            xi, log_ratio = steer(xi)
+            log_weights = log_weights + log_ratio
         spread = mv(root(self.cov).to(xi.dtype), xi) if self.std is None else self.std * xi
         return self.mean + spread, log_weights

@@ -14,6 +14,8 @@ from torch_pathint.numerics.jumps import has_jump
 from torch_pathint.numerics.matrices import total
 from torch_pathint.numerics.tracing import Traits, trace
 
+Tails = list[tuple[int | None, ...]]
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -66,7 +68,7 @@ class Term:
         name: str,
         function: Callable[..., Any],
         probe: Probe,
-        tails: list[tuple[int | None, ...]],
+        tails: Tails,
         *,
         scalar: bool = False,
         time: float | None = None,
@@ -88,7 +90,7 @@ class Term:
         self.tail = _tail(name, shape, probe.x, tails, constant=self.traits.degree == 0)
         self.squeeze = scalar and self.tail == (1,)
         self.vectorises = not self.traits.branches
-        self._probe, self._extra = probe, extra
+        self._probe, self.extra = probe, extra
 
     def discontinuous(self) -> bool:
         """Whether a jump in x that the traits allow can really be found."""
@@ -98,7 +100,7 @@ class Term:
         return any(self._jumps_at(t) for t in times)
 
     def _jumps_at(self, t: Tensor) -> bool:
-        return has_jump(lambda x: self(t, x, *self._extra), self._probe.x[0, 0])
+        return has_jump(lambda x: self(t, x, *self.extra), self._probe.x[0, 0])
 
     def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
         value = self.function(t, confine(x.to(self.dtype), self.bounds), *extra)
@@ -128,7 +130,7 @@ def _tail(
     name: str,
     shape: tuple[int, ...],
     x: Tensor,
-    tails: list[tuple[int | None, ...]],
+    tails: Tails,
     constant: bool,
 ) -> tuple[int, ...]:
     """The shape of the value at one point."""

@@ -30,7 +30,7 @@ def _keep_freed_memory() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8)
 
 
-def for_compiler(tensor: Tensor, particles: int) -> Tensor:
+def for_compiler(tensor: Tensor, particles: int | None = None) -> Tensor:
     """The tensor with every axis but that of the particles marked as fixed in length."""
     torch._dynamo.mark_static(tensor, [axis for axis in range(tensor.ndim) if axis != particles])
     return tensor

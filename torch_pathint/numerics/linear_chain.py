@@ -66,14 +66,14 @@ class LinearChain:
         return each(lambda field: field.flip(0), found)
 
     @lazy
-    def _smoothed(self) -> Link:
+    def smoothed(self) -> Link:
         """Each step given the future: together, the normalised measure as a Markov chain."""
         return links.tilt(self.links, self.future)
 
     @lazy
     def definite(self) -> Tensor:
         """Whether the integral converges: the mean is a minimum of the action, not a saddle."""
-        return semidefinite(self._smoothed.noise).all(0)
+        return semidefinite(self.smoothed.noise).all(0)
 
     @lazy
     def log_z(self) -> Tensor:
@@ -87,7 +87,7 @@ class LinearChain:
 
     @lazy
     def mean(self) -> Tensor:
-        return _walk(self._smoothed.transition, self._smoothed.offset)
+        return _walk(self.smoothed.transition, self.smoothed.offset)
 
     @lazy
     def momentum(self) -> Tensor:
@@ -96,7 +96,7 @@ class LinearChain:
 
     @lazy
     def cov(self) -> Tensor:
-        matrix, noise = self._smoothed.transition, self._smoothed.noise
+        matrix, noise = self.smoothed.transition, self.smoothed.noise
         found = scan(
             _Affine(matrix[1:], noise[1:]),
             _Point(noise[:1]),
@@ -112,7 +112,7 @@ class LinearChain:
 
     def fluctuations(self, n: int, generator: torch.Generator) -> Tensor:
         """Draws of the deviation from the mean, with the n draws on the second axis."""
-        step = self._smoothed
+        step = self.smoothed
         shape = (len(step.offset), n, *step.offset.shape[1:])
         xi = step.offset.new_empty(shape).normal_(generator=generator)
         return _walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))

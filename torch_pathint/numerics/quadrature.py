@@ -20,8 +20,18 @@ def normal_rule(d: int) -> tuple[Tensor, Tensor]:
         nodes, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(_NODES_PER_AXIS[d]))
         index = torch.cartesian_prod(*[torch.arange(len(nodes))] * d).view(-1, d)
         return nodes[index], (weights / weights.sum())[index].prod(-1)
+    return _scattered(d, max(512, 4 * d))
+
+
+@functools.cache
+def small_rule(d: int) -> tuple[Tensor, Tensor]:
+    """As `normal_rule`, with as few points as give a usable average."""
+    return normal_rule(d) if d == 1 else _scattered(d, d + 8)
+
+
+def _scattered(d: int, pairs: int) -> tuple[Tensor, Tensor]:
     sobol = torch.quasirandom.SobolEngine(d, scramble=True, seed=0)
-    half = torch.special.ndtri(sobol.draw(max(512, 4 * d), dtype=torch.float64).clamp(min=1e-9))
+    half = torch.special.ndtri(sobol.draw(pairs, dtype=torch.float64).clamp(min=1e-9))
     points = torch.cat([half, -half])
     factor = torch.linalg.cholesky(points.mT @ points / len(points))
     whitened = torch.linalg.solve_triangular(factor.mT, points, upper=True, left=False)

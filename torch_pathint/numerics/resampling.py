@@ -29,6 +29,24 @@ def identity(like: Tensor) -> Tensor:
     )
 
 
+def pareto_k(weights: Tensor) -> Tensor:
+    """The shape of a generalised Pareto law fitted to the largest weights `(n, *batch)`.
+
+    Above 0.5 their variance may be infinite, and above 0.7 their mean converges too slowly to use.
+    The fit is Zhang and Stephens' (2009) posterior mean over a grid.
+    """
+    count = int(min(len(weights) / 5, 3 * len(weights) ** 0.5))
+    if count < 5:
+        return torch.full_like(weights[0], torch.nan)
+    largest = weights.double().topk(count + 1, dim=0).values
+    tail = largest[:-1] - largest[-1]
+    grid = torch.arange(0.5, 40).to(tail).view(-1, 1, *[1] * (tail.ndim - 1))
+    theta = 1 / tail[0] + (1 - (40 / grid).sqrt()) / (3 * tail[3 * count // 4])
+    shape = torch.log1p(-theta * tail).mean(1, keepdim=True)
+    posterior = (count * ((-theta / shape).log() - shape - 1)).softmax(0)
+    return torch.log1p(-(posterior * theta).sum(0) * tail).mean(0).nan_to_num(0).to(weights.dtype)
+
+
 class Ancestry:
     """Estimates the variance of log Z from a single run.
 

@@ -15,7 +15,7 @@ def each(function: Callable[..., Tensor], *records: Any) -> Any:
     return type(records[0])(*map(function, *records))
 
 
-def rows(record: Steps, index: slice | Tensor) -> Steps:
+def rows(record: Steps, index: int | slice | Tensor) -> Steps:
     """Index every field along time."""
     return each(lambda field: field[index], record)
 

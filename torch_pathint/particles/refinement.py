@@ -73,7 +73,12 @@ def refine(
 def _exact(model: Model) -> bool:
     """Whether a step of any length is free of error."""
     noise = model.diffusion.traits
-    return model.drift is model.potential is None and noise.degree == 0 and not noise.timed
+    return (
+        model.drift is model.potential is None
+        and noise.degree == 0
+        and not noise.timed
+        and model.event is None
+    )
 
 
 def _finer(model: Model, dt: float, scheme: str | None) -> tuple[float, float]:
@@ -96,11 +101,11 @@ def _moment_shift(coarse: Run, fine: Run) -> tuple[Tensor, Tensor]:
     """How far the filter's mean and spread differ, in units of its spread; and the noise."""
     model = fine.rollout.model
     shared = fine.rollout.grid.times[-1:]
-    if model.outputs is not None and len(fine.snapshots) > 1 and len(coarse.snapshots) > 1:
+    if model.outputs is not None and fine.kept and coarse.kept and fine.rollout.guide is None:
         shared = torch.cat([model.outputs, shared])
 
     def moments(run: Run) -> Tensor:
-        found = Filter(model, run.rollout.grid.nodes(shared).tolist(), lambda: run.snapshots)
+        found = Filter(model, run.rollout.grid.nodes(shared).tolist(), lambda: run)
         return torch.stack([found.mean, found.std]).reshape(2, len(shared), *model.batch, -1)
 
     before, after = moments(coarse), moments(fine)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
 from torch_pathint.numerics.noise import ThreefryNoise, TorchNoise, derive_seed
+from torch_pathint.numerics.scan import each, rows
+from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.score import Score
 from torch_pathint.reporting.progress import progress_bar
 
@@ -25,13 +28,35 @@ _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
 _HUGE = 1e6
 
 
+def advance(
+    chain: Chain,
+    guide: Guide | None,
+    table: Any,
+    times: Tensor,
+    x: Tensor,
+    log_weights: Tensor,
+    noise: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Take `len(times)` steps, given the guide's rows for them. This is what gets compiled."""
+    for k in range(len(times)):
+        xi = noise[k]
+        if guide is not None:
+            xi, log_ratio = guide.steer(rows(table, k), times[k], x.detach(), xi)
+            log_weights = log_weights + log_ratio
+        x, killed = chain.step(times[k], x, xi)
+        log_weights = log_weights if killed is None else log_weights - killed
+    return x, log_weights
+
+
 class Rollout:
     """n particles for each batch member, with noise that a seed and a step's number decide."""
 
-    def __init__(self, chain: Chain, n: int, seed: int, compile: bool | None) -> None:
+    def __init__(
+        self, chain: Chain, n: int, seed: int, compile: bool | None, guide: Guide | None = None
+    ) -> None:
         model = chain.model
-        model.require_density("Sampling")
         self.chain, self.model, self.grid, self.n, self.seed = chain, model, chain.grid, n, seed
+        self.guide = guide
         self.size = n * model.origin.numel()
         check_size("One state of all particles", self.size, "Use fewer particles.", 2**28)
         work = self.size * self.grid.steps
@@ -39,7 +64,7 @@ class Rollout:
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
         self.noise = source(derive_seed(seed, 0), shape, model.origin)
-        self.kernel = Kernel(Chain.advance, compile, fuse=True)
+        self.kernel = Kernel(advance, compile, fuse=True)
         self.checkpoints = work >= CHECKPOINT_FROM and model.differentiable
         self.score = Score(chain)
         self.scored = self.score.needed and model.differentiable
@@ -62,7 +87,9 @@ class Rollout:
     def start(self) -> tuple[Tensor, Tensor]:
         """The first states and log-weights."""
         shape = (self.n, *self.model.origin.shape)
-        return self.model.start.sample(shape, derive_seed(self.seed, 1))
+        steer = None if self.guide is None else self.guide.start
+        x, log_weights = self.model.start.sample(shape, derive_seed(self.seed, 1), steer)
+        return self.chain.first_state(x), log_weights
 
     def legs(self, stops: Iterable[int], progress: bool | None) -> Iterator[tuple[int, int]]:
         """Pairs of nodes that cover the grid, from (0, 0) on, and end at each stop and observation.
@@ -105,52 +132,73 @@ class Rollout:
             unrolled = self.kernel.compiled and not scored and last - first >= UNROLL
             steps = UNROLL if unrolled else 1
             times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
+            table = self.guide and rows(self.guide.arriving, slice(first + 1, first + 1 + steps))
             if scored:
-                x, log_weights = self.score.step(first, x, log_weights, xi[0])
+                steered, log_ratio = self._steered(first, x)
+                x, gained = self.score.step(first, x, steered)
+                log_weights = log_weights + log_ratio + gained
             elif self.kernel.compiled:
+                table = table and each(for_compiler, table)
                 state = for_compiler(coordinates_first(x), 0), for_compiler(log_weights, 0)
-                times, xi = for_compiler(times, -1), for_compiler(xi, 1)
-                x, log_weights = self.kernel(self.chain, times, *state, xi)
+                times, xi = for_compiler(times), for_compiler(xi, 1)
+                x, log_weights = self.kernel(self.chain, self.guide, table, times, *state, xi)
             else:
-                x, log_weights = self.chain.advance(times, x, log_weights, xi)
+                x, log_weights = advance(self.chain, self.guide, table, times, x, log_weights, xi)
             first += steps
         return x, log_weights
+
+    def _steered(self, k: int, x: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The noise of step k, and its log-weight."""
+        z = self.noise(k, 1)[0]
+        if self.guide is None:
+            return z, 0.0
+        return self.guide.steer(
+            rows(self.guide.arriving, k + 1), self.chain.times[k], x.detach(), z
+        )
 
     def weights_at(self, node: int, x: Tensor) -> Tensor | None:
         """The log-weight from the observation and the terminal cost at a node, if there is any."""
         weights = self.chain.weights_at(node, x)
         for name, value in weights.items():
             if not value.max() < math.inf:
-                check_finite(name, value, float(self.grid.times[node]), x, allow=-math.inf)
+                check_finite(
+                    name,
+                    value,
+                    float(self.grid.times[node]),
+                    self.chain.position(x),
+                    allow=-math.inf,
+                )
         return functools.reduce(torch.add, weights.values()) if weights else None
 
     def recorded(self, node: int, x: Tensor) -> Tensor:
         """What is stored of the states at a node."""
+        x = self.chain.position(x)
         if self.model.record is None:
             return self.model.confine(x)
         return self.model.record(self.grid.times[node].to(x.device), x)
 
     @torch.no_grad()
-    def _explain(self, x: Tensor, first: int, last: int) -> None:
+    def _explain(self, state: Tensor, first: int, last: int) -> None:
         """Walk a failed leg again, step by step, to name the function, the time and the state."""
-        model = self.model
+        chain, model = self.chain, self.model
         for k in range(first, last):
-            times, t, xi = self.chain.times[k], float(self.grid.times[k]), self.noise(k, 1)[0]
+            times, t, x = chain.times[k], float(self.grid.times[k]), chain.position(state)
             if not x.abs().max() < _HUGE * (1 + model.origin.abs().max()):
                 break
-            for term in (model.drift, model.diffusion.term):
+            for term in (model.drift, model.diffusion.term, model.reach):
                 if term is not None:
                     _check(term.name, term(times[0], x), t, x)
-            moved, killed = self.chain.step(times, x, xi)
+            xi = self._steered(k, state)[0]
+            state = chain.step(times, state, xi)[0]
+            moved = chain.position(state)
             if model.drift is not None and moved.isnan().any():  # Heun's second look at the drift
-                noise = model.diffusion.times(model.diffusion(times[0], x) * times[2].sqrt(), xi)
+                noise = model.diffusion.times(chain.amplitude(times, x), xi)
                 guess = x + model.drift(times[0], x) * times[2] + noise
                 _check("drift", model.drift(times[0], guess), t, guess)
-            if model.potential is not None and killed is not None and moved.isfinite().all():
-                for state in (moved,) if self.chain.euler else (x, moved):
-                    rate = model.potential(times[1], state)
-                    check_finite("potential", rate, float(times[1]), state, allow=math.inf)
-            x = moved
+            if model.potential is not None and moved.abs().max() < _HUGE * (1 + x.abs().max()):
+                for end in (moved,) if chain.euler else (x, moved):
+                    rate = model.potential(times[1], end)
+                    check_finite("potential", rate, float(times[1]), end, allow=math.inf)
         raise DivergenceError(
             f"Paths overflowed by t = {t:.10g}. Use a shorter `dt`; if that does not help, "
             "`drift` drives the process itself to infinity"

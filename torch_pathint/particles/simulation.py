@@ -53,6 +53,7 @@ def simulate(
     (torch.Size([2, 1000, 1]), torch.Size([2, 1000]))
     """
     model = Model(problem, times, record)
+    model.require_density("`simulate`")
     dt, n, seed = model.step_length(dt), count("n", n), resolve_seed(seed)
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")

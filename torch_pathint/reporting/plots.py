@@ -14,8 +14,12 @@ def plot_bands(
     std: np.ndarray,
     paths: np.ndarray | None,
     points: tuple[np.ndarray, np.ndarray] | None,
+    densities: list[tuple[np.ndarray, np.ndarray]],
 ) -> "Figure":
-    """One panel per coordinate of `mean` and `std` `(K, d)`, `paths` `(K, n, d)` and `points`."""
+    """One panel per coordinate of `mean` and `std` `(K, d)`, `paths` `(K, n, d)` and `points`.
+
+    `densities`, if any, holds each coordinate's axis `(G,)` and values `(K, G)`.
+    """
     from matplotlib import pyplot  # takes most of a second, so only those who plot pay
 
     order, d = times.argsort(), mean.shape[-1]
@@ -31,6 +35,11 @@ def plot_bands(
         panel.plot(times, mean[:, i], color="C0", linewidth=2, label="mean")
         if points is not None:
             panel.plot(points[0], points[1][:, i], "k.", markersize=4, label="observed")
+        if densities:
+            (axis, density), limits = densities[i], panel.get_ylim()
+            shade = (density / density.max(1, keepdims=True))[order].T
+            panel.pcolormesh(times, axis, shade, cmap="Greys", vmax=2, shading="gouraud", zorder=0)
+            panel.set_ylim(limits)
         panel.set_ylabel(f"x[{i}]" if d > 1 else "x")
     axes[0, 0].legend()
     axes[-1, 0].set_xlabel("t")

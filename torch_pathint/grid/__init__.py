@@ -1,0 +1,1 @@
+"""The Kolmogorov equations on a mesh, in one to three dimensions."""

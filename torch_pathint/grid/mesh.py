@@ -1,0 +1,93 @@
+"""A regular mesh on a box, and the model's functions on it.
+
+Functions on the mesh are float64 `(B, G)`: G points, and a B that is 1 if the whole batch shares
+the function.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_pathint.model.model import Model
+from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
+from torch_pathint.numerics.quadrature import normal_rule
+
+Box = tuple[tuple[float, float], ...]
+_INTERPOLATION_POINTS = 6
+_SUBCELLS = {1: 64, 2: 6, 3: 3}  # per axis
+
+
+class Mesh:
+    """`points` nodes along each axis of `box`."""
+
+    def __init__(self, model: Model, box: Box, points: int) -> None:
+        self.model, self.box, self.points = model, box, points
+        self.shape, self.size = (points,) * model.dim, points**model.dim
+        options = {"dtype": torch.float64, "device": model.device}
+        self.axes = [torch.linspace(*side, points, **options) for side in box]  # type: ignore
+        self.spacing = torch.stack([axis[1] - axis[0] for axis in self.axes])
+        self.x = torch.cartesian_prod(*self.axes).view(self.size, -1)
+
+    def shifted(self, offset: list[int]) -> Tensor:
+        """The index of each point's neighbour at an offset; the edge stands in for the outside."""
+        line = torch.arange(self.points, device=self.x.device)
+        moved = [(line + step).clamp(0, self.points - 1) for step in offset]
+        return functools.reduce(lambda a, b: (a[:, None] * self.points + b).flatten(), moved)
+
+    def evaluate(self, function: Callable[[Tensor], Tensor], x: Tensor | None = None) -> Tensor:
+        """A function of states `(G, *batch, d)` as `(B, G, ...)`."""
+        batch, x = self.model.batch, self.x if x is None else x
+        x = x.view(len(x), *[1] * len(batch), -1)
+        try:
+            value = function(x)
+        except RuntimeError:  # a batched parameter has widened the result beyond the shape of x
+            value = function(x.expand(-1, *batch, -1))
+        if value.shape[1 : 1 + len(batch)].numel() > 1:
+            value = value.expand(-1, *batch, *value.shape[1 + len(batch) :])
+        return value.reshape(len(x), -1, *value.shape[1 + len(batch) :]).transpose(0, 1)
+
+    def log_weight(self, function: Callable[[Tensor], Tensor], jumps: bool) -> Tensor:
+        """A log-weight at the points or, if it may jump, of its average over each cell."""
+        if not jumps:
+            return self.evaluate(function)
+        count, d = _SUBCELLS[self.model.dim], self.model.dim
+        line = (torch.arange(count).to(self.x) + 0.5) / count - 0.5
+        offsets = torch.cartesian_prod(*[line] * d).view(-1, 1, d) * self.spacing
+        values = self.evaluate(function, (self.x + offsets).flatten(0, 1)).unflatten(
+            1, (-1, self.size)
+        )
+        return values.clamp(min=-1e100).logsumexp(1) - d * math.log(count)
+
+    def start(self, blur: float = 0) -> Tensor:
+        """The start's mass at each point, widened by `blur` cells."""
+        model, start, volume = self.model, self.model.start, self.spacing.prod()
+        if start.law is not None:
+            return self.log_weight(start.log_density, True).exp() * volume
+        mean = start.mean.double().expand_as(model.origin).reshape(-1, model.dim)
+        cov = start.cov.expand(*model.origin.shape, -1).reshape(-1, model.dim, model.dim)
+        cov = cov + torch.diag((blur * self.spacing) ** 2)
+        if start.correlated is not None:
+            y = self.x - mean[:, None]
+            exponent = dot(y, mv(inverse(cov)[:, None], y)) + log_det(2 * math.pi * cov)[:, None]
+            return (-exponent / 2).exp() * volume
+        lines = [self._line(i, mean[:, i, None], cov[:, i, i, None]) for i in range(model.dim)]
+        return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), lines)
+
+    def _line(self, i: int, mean: Tensor, variance: Tensor) -> Tensor:
+        """A Gaussian along one axis. One narrower than a cell becomes interpolation weights."""
+        axis, h, count = self.axes[i], self.spacing[i], _INTERPOLATION_POINTS
+        wide = variance > h**2
+        density = torch.distributions.Normal(mean, torch.where(wide, variance, 1).sqrt(), False)
+        z, weights = (value.to(mean).flatten() for value in normal_rule(1))
+        place = (mean + (variance + 1e-300).sqrt() * z - axis[0]) / h
+        first = (place.detach().floor() - (count // 2 - 1)).clamp(0, self.points - count).long()
+        nodes = torch.arange(count, device=axis.device)
+        own = nodes[:, None] == nodes
+        factors = ((place - first)[..., None, None] - nodes) / (nodes[:, None] - nodes + own)
+        lagrange = torch.where(own, 1, factors).prod(-1) * weights[:, None]
+        narrow = mean.new_zeros(len(mean), self.points)
+        narrow = narrow.scatter_add(1, (first[..., None] + nodes).flatten(1), lagrange.flatten(1))
+        return torch.where(wide, density.log_prob(axis).exp() * h, narrow)

@@ -1,0 +1,183 @@
+"""`Grid`: the filter and smoother equations, solved on a mesh that finds its own size."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_pathint.errors import UnsupportedProblemError
+from torch_pathint.grid.box import better_box, edge_mass, first_box
+from torch_pathint.grid.densities import Filter, Smoother, field
+from torch_pathint.grid.mesh import Box, Mesh
+from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.model.model import Model
+from torch_pathint.numerics.arrays import as_finite, count, positive
+from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.posterior import Method, Posterior, Settings
+
+FIRST_POINTS = {1: 64, 2: 28, 3: 18}
+_RATIO = 1.5  # of the points on successive meshes
+_BOX_CHANGES = 40
+_SHRINKS = 6
+
+
+@dataclass(frozen=True, repr=False)
+class Grid(Method):
+    """The forward and backward Kolmogorov equations by finite differences, for d <= 3.
+
+    The result has `field`, with the densities and log Z(t, x) on the mesh.
+
+    Args:
+        points: along each axis. None grows them until `log_z_error <= tol`.
+        box: a `(low, high)` for each axis. None finds one with no mass at its edges.
+        max_work: about the most multiplications to spend on one mesh.
+
+    >>> from torch_pathint import solve, systems
+    >>> round(float(solve(systems.harmonic(), Grid(), tol=1e-4).log_z), 4)
+    -3.6441
+    """
+
+    points: int | None = None
+    box: Box | None = None
+    max_work: float = 1e11
+
+    def __post_init__(self) -> None:
+        positive("max_work", self.max_work)
+        if self.points is not None:
+            object.__setattr__(self, "points", count("points", self.points, least=16))
+        if self.box is not None:
+            box = torch.atleast_2d(as_finite("box", self.box))
+            if box.shape[1:] != (2,) or (box[:, 0] >= box[:, 1]).any():
+                raise ValueError(
+                    "`box` must hold a pair (low, high) for each axis, with low < high"
+                )
+            object.__setattr__(self, "box", tuple(map(tuple, box.tolist())))
+
+    def run(self, model: Model, settings: Settings) -> Posterior:
+        self._check(model, settings)
+        with torch.no_grad():
+            sweeps, dt, error, settled = self._refine(model, settings)
+        if model.differentiable:
+            sweeps = Sweeps(sweeps.mesh, sweeps.grid, sweeps.times, sweeps.euler).run()
+        mesh, times = sweeps.mesh, model.outputs
+        if times is None:
+            times = sweeps.times[
+                torch.isin(sweeps.times, _base(model, dt, sweeps.euler).plot_times(127))
+            ]
+        picks = torch.searchsorted(sweeps.times, times.contiguous())
+        smoothed, filtered = Smoother(sweeps, picks), Filter(sweeps, picks)
+        spilled = float(edge_mass(sweeps).detach().max())
+        error = (error + spilled).nan_to_num(math.inf, math.inf).expand(model.batch.numel())
+        reliable = (error < 0.3) & (spilled <= settings.tol) & (settled or self.points is not None)
+        trouble = None
+        if spilled > settings.tol:
+            trouble = f"A mass of {spilled:.2g} is at the edge of `box` = {mesh.box}; widen it"
+        elif not reliable.all():
+            trouble = (
+                f"{mesh.points} points do not resolve the problem: the error is about "
+                f"{error.max():.2g}. Raise `points` or `max_work`, or use `Particles()`"
+            )
+        return Posterior(
+            sweeps.log_z.expand_as(error).reshape(model.batch).to(model.dtype),
+            error.reshape(model.batch).to(model.dtype),
+            reliable.reshape(model.batch),
+            times,
+            replace(self, points=mesh.points, box=mesh.box),
+            dt,
+            smoothed=smoothed,
+            filtered=filtered,
+            make_field=lambda: field(smoothed, filtered, sweeps, picks),
+            diagnostics={"edge_mass": spilled, "steps": sweeps.grid.steps},
+            trouble=trouble,
+        )
+
+    def _check(self, model: Model, settings: Settings) -> None:
+        if model.dim not in FIRST_POINTS:
+            raise UnsupportedProblemError(
+                f"`Grid` stops at 3 dimensions: in {model.dim}, a mesh of 64 points a side would "
+                f"have about 10^{model.dim * math.log10(64):.0f}. Use `Particles()`"
+            )
+        if self.box is not None and len(self.box) != model.dim:
+            raise ValueError(f"`box` has {len(self.box)} sides, but the state has {model.dim}")
+        if settings.scheme == "heun":
+            raise ValueError("`Grid` has a rule of its own; leave out `scheme`")
+        model.require_density("`Grid`")
+        if model.reach is not None:
+            raise UnsupportedProblemError("`Grid` cannot follow a `Reach` event. Use `Particles()`")
+        if model.potential is not None and model.potential.discontinuous():
+            raise UnsupportedProblemError(
+                "`Grid` cannot place the wall or jump in `potential`. Use `Particles()`"
+            )
+        if model.start.law is not None and model.start.law.support.is_discrete:  # type: ignore
+            raise UnsupportedProblemError(
+                "`Grid` needs a `start` with a density. Use `Particles()`"
+            )
+
+    def _refine(self, model: Model, settings: Settings) -> tuple[Sweeps, float, Tensor, bool]:
+        """The finest solution, its step and error, and whether it met the tolerance.
+
+        The error comes from the last three meshes, so given `points` are preceded by two coarser.
+        """
+        euler = model.period is not None or (settings.scheme == "euler" and settings.dt is not None)
+        first_dt = dt = settings.dt or _plot_step(model)
+        size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
+        box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
+        levels: list[tuple[Tensor, Tensor]] = []
+        last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
+        while True:
+            base = _base(model, dt, euler)
+            grid = TimeGrid.build(base.times, base.times[base.observed], dt)
+            sweeps = Sweeps(Mesh(model, box, round(size)), grid, base.times.unique(), euler)
+            if (work := sweeps.work()) > self.max_work:
+                if len(levels) < 2 or last is None or self.points is not None:
+                    raise UnsupportedProblemError(
+                        f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} operations, "
+                        f"above `max_work` = {self.max_work:g}. Use `Particles()`"
+                    )
+                return *last, error, False
+            searching = self.box is None and not levels
+            sweeps.run(blur=1.5 if searching else 0)
+            if self.box is None and changes < _BOX_CHANGES:
+                limit = negligible if searching else 100 * negligible
+                if moved := better_box(sweeps, limit, searching and changes < 2 * _SHRINKS):
+                    box, levels, changes = moved, [], changes + 1
+                    continue
+            if searching:
+                sweeps.run()
+            law = Smoother(sweeps, torch.arange(len(sweeps.times)))
+            levels.append((sweeps.log_z, torch.stack([law.mean, law.std]).double()))
+            last = sweeps, dt
+            if len(levels) >= 3:
+                error = _error(*(log_z for log_z, _ in levels[-3:]))
+                if self.points is not None:
+                    return *last, error, True
+                if (error <= settings.tol).all() and _moments_agree(levels, settings.tol):
+                    return *last, error, True
+            size *= _RATIO
+            dt = dt / _RATIO**2 if model.timed and settings.dt is None else dt
+
+
+def _plot_step(model: Model) -> float:
+    """A step that gives enough times for a plot, and a look between distant observations."""
+    return min(model.span / 64, float(model.grid(model.span).lengths.max()) / 2)
+
+
+def _base(model: Model, dt: float, euler: bool) -> TimeGrid:
+    """The nodes at which solutions are kept."""
+    return model.grid(dt if euler else max(dt, _plot_step(model)))
+
+
+def _error(coarse: Tensor, middle: Tensor, fine: Tensor) -> Tensor:
+    """The rest of a geometric series, at the ratio observed but no better than third order."""
+    before, change = (middle - coarse).abs(), (fine - middle).abs()
+    ratio = (before / change).nan_to_num(1).clamp(_RATIO, _RATIO**3)
+    return torch.maximum(change, before / _RATIO**6) / (ratio - 1) + 1e-9
+
+
+def _moments_agree(levels: list[tuple[Tensor, Tensor]], tol: float) -> bool:
+    """Whether the last mesh changed the smoother by little, in units of its spread."""
+    (old_mean, old_std), (mean, std) = levels[-2][1], levels[-1][1]
+    scale = std + 0.1 * std.amax(0) + 1e-3 * mean.abs().amax(0) + 1e-12
+    change = torch.maximum((mean - old_mean).abs(), (std**2 - old_std**2).abs() / (2 * scale))
+    return bool((change <= max(tol, 1e-3) * scale).all())

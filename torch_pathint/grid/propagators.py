@@ -1,0 +1,109 @@
+"""Ways to carry a function on the mesh across one step of the time grid."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from torch_pathint.errors import UnsupportedProblemError
+from torch_pathint.grid.generator import Generator, coefficients
+from torch_pathint.grid.mesh import Mesh
+from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
+
+DENSE_NUMBERS = 2**22  # in one dense operator, for the whole batch
+KERNEL_NUMBERS = 2**24
+_STABLE = 2.5
+_STEPS_PER_SCALING = 32
+
+
+class Propagator(Protocol):
+    def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
+        """Move values `(..., B, G)` back in time, or masses forward; also a log scale `(B, 1)`."""
+
+
+def rescaled(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The values over their largest, and the log of that."""
+    peak = values.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)
+    return values / peak, peak.log()
+
+
+def _times(matrix: Tensor, values: Tensor, adjoint: bool) -> Tensor:
+    matrix = matrix if adjoint else matrix.mT
+    if len(matrix) == 1:
+        return values @ matrix[0]
+    return torch.einsum("...bi,bij->...bj", values, matrix)
+
+
+class Stepping:
+    """Explicit steps of the stencil."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+
+    def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
+        steps, log_scale = 1 + int(dt * self.generator.rate / _STABLE), -dt * self.generator.floor
+
+        def run(values: Tensor, count: int) -> Tensor:
+            for _ in range(count):
+                values = self.generator.step(values, dt / steps, adjoint)
+            return values
+
+        for done in range(0, steps, _STEPS_PER_SCALING):
+            count = min(_STEPS_PER_SCALING, steps - done)
+            if torch.is_grad_enabled():  # keeps one array for many steps, in place of several each
+                values = checkpoint(run, values, count, use_reentrant=False)
+            else:
+                values = run(values, count)
+            values, gain = rescaled(values)
+            log_scale = log_scale + gain
+        return values, log_scale
+
+
+class Squaring:
+    """The same steps as a dense matrix, squared up, so that stiffness costs only its logarithm.
+
+    A step of the `usual` length is one product.
+    """
+
+    def __init__(self, generator: Generator, usual: float) -> None:
+        self.generator, size = generator, generator.weights.shape[-1]
+        self.unit = usual / 2 ** max(0, math.ceil(math.log2(usual * generator.rate + 1e-9)))
+        identity = torch.eye(size).to(generator.weights)[:, None]
+        first = generator.step(identity, self.unit, adjoint=True).transpose(0, 1)
+        self.powers = [(first, torch.zeros_like(generator.floor))]
+
+    def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
+        count, log_scale = int(dt / self.unit + 1e-6), -dt * self.generator.floor
+        if (rest := dt - count * self.unit) > 1e-6 * self.unit:
+            values = self.generator.step(values, rest, adjoint)
+        for bit in range(count.bit_length()):
+            if bit == len(self.powers):
+                matrix, scale = self.powers[-1]
+                squared, gain = rescaled((matrix @ matrix).flatten(1))
+                self.powers.append((squared.view_as(matrix), 2 * scale + gain))
+            if count >> bit & 1:
+                values = _times(self.powers[bit][0], values, adjoint)
+                log_scale = log_scale + self.powers[bit][1]
+        return values, log_scale
+
+
+class EulerKernel:
+    """The Euler chain's own transition density, as a dense matrix."""
+
+    def __init__(self, mesh: Mesh, times: Tensor) -> None:
+        b, nu, potential = coefficients(mesh, times)
+        dt, self.floor = times[2], potential.detach().amin(1, keepdim=True)
+        normaliser = log_det(2 * math.pi * nu * dt)
+        if not normaliser.isfinite().all():
+            raise UnsupportedProblemError(
+                "`Grid` needs noise on every coordinate for a map or an Euler chain. Use `Particles()`"
+            )
+        y = mesh.x - (mesh.x + b * dt)[:, :, None]
+        exponent = (dot(y, mv(inverse(nu * dt)[:, :, None], y)) + normaliser[..., None]) / 2
+        exponent = exponent + ((potential - self.floor) * dt)[:, None]
+        self.matrix = (-exponent).exp() * mesh.spacing.prod()
+
+    def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
+        return _times(self.matrix, values, adjoint), -dt * self.floor

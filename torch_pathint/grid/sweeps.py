@@ -1,0 +1,157 @@
+"""The backward and forward Kolmogorov equations, with jumps at the observations."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from torch_pathint.chain import step_times
+from torch_pathint.grid.generator import Generator, checked
+from torch_pathint.grid.mesh import Mesh
+from torch_pathint.grid.propagators import (
+    DENSE_NUMBERS,
+    KERNEL_NUMBERS,
+    EulerKernel,
+    Propagator,
+    Squaring,
+    Stepping,
+    rescaled,
+)
+from torch_pathint.numerics.timegrid import TimeGrid
+
+_ROW_NUMBERS = 2**20  # likelihoods are evaluated in chunks of this size
+_KEPT_NUMBERS = 2**27
+_CALL = 20_000  # the overhead of a tensor operation, in multiplications
+
+
+class Sweeps:
+    """Both equations on one mesh and one time grid, with results at the nodes of `times`.
+
+    `future` is Pardoux's function: the weight still to come from each point, after any observation
+    at that time. `past` is the Kushner-Stratonovich filter. Their product is the smoother.
+    """
+
+    def __init__(self, mesh: Mesh, grid: TimeGrid, times: Tensor, euler: bool) -> None:
+        self.mesh, self.model, self.grid, self.euler = mesh, mesh.model, grid, euler
+        self.times, self.nodes = times, grid.nodes(times).tolist()
+        self.lengths, self.clock = grid.lengths.tolist(), step_times(self.model, grid, euler)
+        self.rows = {node: row for row, node in enumerate(grid.observed.tolist())}
+        self.timed = self.model.timed
+        self._cached: tuple[object, Propagator] | None = None
+        self._chunk = functools.lru_cache(1)(self._likelihoods)
+
+    def work(self) -> float:
+        """About the multiplications that one sweep takes; infinite if it would not fit in memory."""
+        size, members, steps = self.mesh.size, self.model.batch.numel(), self.grid.steps
+        if len(self.nodes) * members * size > _KEPT_NUMBERS:
+            return math.inf
+        if self.euler:
+            fits = size**2 * self.model.dim * members <= KERNEL_NUMBERS or size <= 256
+            builds = 50 * (steps if self.timed else 1)
+            return (steps + builds) * members * size**2 if fits else math.inf
+        generator = Generator(self.mesh, self.clock[0])
+        if self._dense(generator):
+            return steps * (members * size**2 / 8 + 10 * _CALL) + len(generator.weights) * size**3
+        stages = 4 * (steps + self.model.span * generator.rate / 2.5)
+        return stages * (members * generator.neighbours.numel() * 2 + 2 * _CALL)
+
+    def _dense(self, generator: Generator) -> bool:
+        return (
+            not self.timed
+            and len(generator.weights) * self.mesh.size**2 <= DENSE_NUMBERS
+            and self.model.dim == 1
+        )
+
+    def _propagator(self, k: int) -> Propagator:
+        key = (k if self.timed else 0, f"{self.lengths[k]:.9g}" if self.euler else None)
+        if self._cached is None or self._cached[0] != key:
+            propagator: Propagator
+            if self.euler:
+                propagator = EulerKernel(self.mesh, self.clock[k])
+            elif self._dense(generator := Generator(self.mesh, self.clock[k])):
+                propagator = Squaring(
+                    generator, float(self.grid.lengths[self.grid.lengths > 0].median())
+                )
+            else:
+                propagator = Stepping(generator)
+            self._cached = key, propagator
+        return self._cached[1]
+
+    def _likelihoods(self, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """Weights `(count, B, G)` from some rows of the observations, and their log scales."""
+        seen = self.model.likelihood
+        assert seen is not None
+        rows = slice(first, first + count)
+        times = seen.times[rows]
+
+        def function(x: Tensor) -> Tensor:
+            return seen(x.expand(len(times), *x.shape), rows).movedim(0, -1)
+
+        return self._weights(seen.name, self.mesh.log_weight(function, seen.traits.jumps), times)
+
+    def _weights(self, name: str, log_weights: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+        log_weights = log_weights.movedim(-1, 0).clamp(min=-1e100)
+        peak = log_weights.detach().amax(-1, keepdim=True)
+        for k in (~peak.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
+            checked(self.mesh, name, log_weights[k], float(times[k]))
+        return (log_weights - peak).exp(), peak
+
+    def _weights_at(self, node: int) -> list[list[Tensor]]:
+        found, model = [], self.model
+        if node in self.rows:
+            count = max(1, _ROW_NUMBERS // (self.mesh.size * model.batch.numel()))
+            chunk, row = divmod(self.rows[node], count)
+            found.append([part[row] for part in self._chunk(chunk * count, count)])
+        if node == self.grid.steps and (terminal := model.terminal) is not None:
+            t = self.clock[-1, 1]
+            cost = self.mesh.log_weight(lambda x: -terminal(t, x)[..., None], terminal.traits.jumps)
+            found.append(
+                [part[0] for part in self._weights("terminal", cost, self.grid.times[-1:])]
+            )
+        return found
+
+    def log_weight(self, node: int) -> Tensor:
+        """The log-weight `(B, G)` of the observation and terminal cost at a node, up to a constant."""
+        zero = torch.zeros_like(self.mesh.x[None, :, 0])
+        return sum((weight.log() for weight, _ in self._weights_at(node)), zero)
+
+    def _weigh(self, node: int, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Multiply by the weights at a node, and rescale."""
+        found = self._weights_at(node)
+        for weight, _ in found:
+            values = values * weight
+        values, log_scale = rescaled(values)
+        return values, sum((peak for _, peak in found), log_scale)
+
+    def carry(self, masses: Tensor, first: int, last: int) -> Tensor:
+        """Masses `(..., B, G)` just after node `first`, moved to just after `last`, up to scale."""
+        for k in range(first, last):
+            if self.lengths[k]:
+                masses = self._propagator(k)(masses, self.lengths[k], True)[0]
+            masses = self._weigh(k + 1, masses)[0]
+        return masses
+
+    def run(self, blur: float = 0) -> "Sweeps":
+        """Compute `log_z` `(B,)`, and `future`, `log_scales` and `past`, each `(K, B, ...)`."""
+        kept: dict[int, tuple[Tensor, Tensor]] = {}
+        values, log_scale = torch.ones_like(self.mesh.x[None, :, 0]), self.mesh.x.new_zeros(1, 1)
+        wanted = set(self.nodes)
+        for node in range(self.grid.steps, -1, -1):
+            if node in wanted:
+                kept[node] = values, log_scale
+            values, gain = self._weigh(node, values)
+            log_scale = log_scale + gain
+            if node and self.lengths[node - 1]:
+                values, gain = self._propagator(node - 1)(values, self.lengths[node - 1], False)
+                log_scale = log_scale + gain
+        start = self.mesh.start(blur)
+        self.log_z = (start * values).sum(-1).log() + log_scale[:, 0]
+        parts = zip(*(kept.pop(node) for node in self.nodes), strict=True)
+        self.future, self.log_scales = (torch.stack(torch.broadcast_tensors(*p)) for p in parts)
+
+        past = [self._weigh(0, start)[0]]
+        for first, last in zip([0, *self.nodes], self.nodes, strict=False):
+            past.append(self.carry(past[-1], first, last))
+        self.past = torch.stack(torch.broadcast_tensors(*past[1:]))
+        return self

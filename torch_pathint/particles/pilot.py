@@ -1,0 +1,152 @@
+"""The choice of guide: build the candidates, and let short runs judge them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pathint.chain import Chain
+from torch_pathint.errors import (
+    ConvergenceError,
+    DivergenceError,
+    ExtinctionError,
+    NonFiniteError,
+    UnsupportedProblemError,
+)
+from torch_pathint.gaussian.method import Gaussian
+from torch_pathint.grid.method import Grid
+from torch_pathint.model.model import Model
+from torch_pathint.particles.plans import Around, OnMesh, Plan, Policy, at_times
+from torch_pathint.particles.smc import Run
+from torch_pathint.posterior import Posterior, Settings
+
+PILOT_N = 1024
+MAX_MODES = 8
+TARGET_TIMES = 12  # at which a path may reach an event
+_AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
+_GUIDE_NUMBERS = 2**22  # steps x batch x d^2
+_GUIDED_COST = 2.0  # of a step, relative to an unguided one
+_UNSUITED = (UnsupportedProblemError, ConvergenceError, NonFiniteError, ExtinctionError)
+
+Attempt = Callable[[Plan | None, float, int], Run]
+
+
+def given_plan(guide: Any) -> Plan | None:
+    """The plan for anything but "auto" that a user may pass as `guide`."""
+    if guide is None or isinstance(guide, Plan):
+        return guide
+    if not isinstance(guide, Posterior):
+        return Policy(guide)
+    if isinstance(guide.method, Grid) and guide.method.box and guide.method.points:
+        return OnMesh(guide.method.box, guide.method.points)
+    if guide.smoothed.model.record is not None:
+        raise ValueError("A `guide` must hold states; solve for it without `record`")
+    order = guide.times.argsort()
+    if guide.modes:
+        return Around(guide.times[order], _paths(guide)[order])
+    moments = (value.detach().double()[order, None] for value in (guide.mean, guide.cov))
+    return Around(guide.times[order], *moments)
+
+
+def _paths(post: Posterior) -> Tensor:
+    return torch.stack([mode.x for mode in post.modes[:MAX_MODES]], 1).detach().double()
+
+
+def choose(attempt: Attempt, model: Model, n: int | None, settings: Settings) -> Plan | None:
+    """The guide, or none, that gives the least variance for the work."""
+    dt, size = settings.dt or model.span / 64, min(PILOT_N, n or PILOT_N)
+    runs: list[tuple[Plan | None, Run]] = []
+    for _ in range(1 if settings.dt else 8):
+        try:
+            runs = [(None, attempt(None, dt, size))]
+        except DivergenceError:
+            dt = settings.dt or dt / 4
+            continue
+        except ExtinctionError:
+            pass
+        break
+
+    def suffices(run: Run, count: int) -> bool:
+        return bool((run.reliable & (run.variance * size <= count * settings.tol**2)).all())
+
+    if runs and suffices(runs[0][1], n or _AFFORDABLE):
+        return None
+    for plan in _candidates(Chain(model, dt, settings.scheme), settings):
+        with contextlib.suppress(*_UNSUITED):
+            runs.append((plan, attempt(plan, dt, size)))
+            if isinstance(plan, OnMesh) and runs[-1][1].reliable.all():
+                break  # a grid sees every route, so nothing else can do better
+
+    def cost(candidate: tuple[Plan | None, Run]) -> tuple[bool, float]:
+        plan, run = candidate
+        # A guide that misses some of the routes has a low log Z behind a small variance.
+        refuted = any(
+            (
+                other.reliable
+                & (other.log_z - run.log_z > 5 * (run.variance + other.variance).sqrt() + 0.02)
+            ).any()
+            for _, other in runs
+        )
+        return refuted, float(run.variance.max()) * (1 if plan is None else _GUIDED_COST)
+
+    return min(runs, key=cost)[0] if runs else None
+
+
+def _candidates(chain: Chain, settings: Settings) -> Iterator[Plan]:
+    model = Model(chain.model.problem)
+    rough = replace(settings, dt=model.period, scheme=None, tol=0.05, compile=False)
+    if model.dim == 1 and not model.linear:
+        with contextlib.suppress(*_UNSUITED):
+            found = Grid(max_work=3e9).run(model, rough)
+            if found.trouble is None and (plan := given_plan(found)) is not None:
+                yield plan
+    if chain.grid.steps * model.origin.numel() * model.dim > _GUIDE_NUMBERS:
+        return
+    rough = replace(rough, tol=1.0)
+    plan = Around(chain.grid.times[:1], model.origin.double()[None, None])
+    with contextlib.suppress(*_UNSUITED):
+        if model.event is not None:
+            plan = _instantons(chain, rough)
+        elif not model.linear:
+            found = Gaussian("mode", halvings=0).run(model, rough)
+            plan = Around(found.times, _paths(found))
+    yield plan
+    if not model.linear and model.event is None:
+        yield plan.refined(chain)
+
+
+def _instantons(chain: Chain, settings: Settings) -> Around:
+    """The most probable paths into the event's set, for several times of arrival if it may be any."""
+    model, problem, times = chain.model, chain.model.problem, chain.grid.times
+    assert problem.event is not None and model.event is not None
+    g, t0 = problem.event.g, times[0].to(model.device)
+    gap = model.event(t0, model.origin[None])[0].abs().clamp(min=1e-3)
+    count = 1 if model.reach is None else TARGET_TIMES
+    ends = times[torch.linspace(0, chain.grid.steps, count + 1).ceil().long()[1:]].unique()
+
+    def pull(x: Tensor) -> Tensor:
+        return 5e3 * (g(x).reshape(x.shape[:-1]) / gap).clamp(max=0) ** 2
+
+    paths, targets, actions = [], [], []
+    for end in ends.tolist():
+        seen = problem.observations
+        early = problem.replace(
+            event=None,
+            terminal=pull,
+            t_span=(model.t_span[0], end),
+            observations=None if seen is None else seen.between(-torch.inf, end),
+        )
+        with contextlib.suppress(*_UNSUITED):
+            found = Gaussian("mode", halvings=0).run(Model(early), settings)
+            paths.append(at_times(found.times, _paths(found), times))
+            targets += [end] * paths[-1].shape[1]
+            actions += [mode.action for mode in found.modes[:MAX_MODES]]
+    if not paths:
+        raise ConvergenceError("No path into the event's set was found")
+    # Arrivals far less likely than the best would only cost time.
+    excess = torch.stack(actions) - torch.stack(actions).amin(0)
+    keep = (excess.reshape(len(excess), -1) < 12).any(1).cpu()
+    return Around(times, torch.cat(paths, 1)[:, keep], targets=times.new_tensor(targets)[keep])

@@ -1,0 +1,179 @@
+"""Plans: what a guide is made from, in a form that suits any time grid."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_pathint.chain import Chain
+from torch_pathint.gaussian.surrogate import Surrogate
+from torch_pathint.grid.mesh import Box, Mesh
+from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.numerics.derivatives import linearise
+from torch_pathint.numerics.matrices import dot, mv, negative_part, symmetric
+from torch_pathint.numerics.scan import each
+from torch_pathint.particles.guides import (
+    Guide,
+    MeshGuide,
+    MixtureGuide,
+    PolicyGuide,
+    Quadratics,
+    Samples,
+)
+
+_HOPELESS = -1e4  # standard deviations: the lead of a target whose time has passed
+
+
+class Plan(ABC):
+    """What `post.method.guide` holds. Passing it back skips the pilot runs."""
+
+    @abstractmethod
+    def guide(self, chain: Chain) -> Guide: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Policy(Plan):
+    function: Callable[..., Tensor]
+
+    def guide(self, chain: Chain) -> Guide:
+        return PolicyGuide(chain, self.function)
+
+    def __repr__(self) -> str:
+        return "<policy>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Around(Plan):
+    """The model linearised about R paths, or over Gaussians around them if `cov` is given."""
+
+    times: Tensor
+    mean: Tensor  # (K, R, *batch, d)
+    cov: Tensor | None = None
+    targets: Tensor | None = None  # (R,): when each path meets the event
+
+    def __repr__(self) -> str:
+        count = self.mean.shape[1]
+        return f"<{count} {'mode' if self.cov is None else 'Gaussian'}{'s' * (count > 1)}>"
+
+    def _surrogate(self, chain: Chain) -> Surrogate:
+        if self.mean.shape[2:] != chain.model.origin.shape:
+            raise ValueError("`guide` comes from a problem with another batch or dimension")
+        cov = None if self.cov is None else at_times(self.times, self.cov, chain.grid.times)
+        mean = at_times(self.times, self.mean, chain.grid.times)
+        return Surrogate(chain.model, chain.grid, chain.euler, mean, cov)
+
+    def refined(self, chain: Chain, rounds: int = 6) -> "Around":
+        """Iterated statistical linearisation: move halfway to the law that the last one gave."""
+        plan = self
+        for _ in range(rounds):
+            found = plan._surrogate(chain)
+            cov = found.chain.cov if found.cov is None else (found.cov + found.chain.cov) / 2
+            mean = found.mean + found.chain.mean / 2
+            if not (mean.isfinite().all() and cov.isfinite().all()):
+                break
+            plan = replace(plan, times=chain.grid.times, mean=mean, cov=cov)
+        return plan
+
+    def guide(self, chain: Chain) -> Guide:
+        found, guide, dtype = self._surrogate(chain), MixtureGuide(chain), chain.model.dtype
+        level, future, node = found.levels, found.chain.future, found.node_weight
+        curvature = future.curvature + node.curvature
+        scale = guide.scales(found.mean[:, 0], curvature[:, 0])
+        aim, lead, step_aim, step_lead = self._chances(chain, found)
+        leaving = Quadratics(found.mean, level, *future, scale, aim, lead)
+        arriving = Quadratics(
+            found.mean,
+            level + found.node_level,
+            future.slope + node.slope,
+            curvature,
+            scale,
+            step_aim,
+            step_lead,
+        )
+        guide.leaving, guide.arriving = (
+            each(
+                lambda field: field.to(dtype),
+                table._replace(level=table.level - table.level.amax(1, True)),
+            )
+            for table in (leaving, arriving)
+        )
+        return guide
+
+    def _chances(self, chain: Chain, found: Surrogate) -> tuple[Tensor, ...]:
+        """`aim` and `lead` given the state at each node, and given the mean of the step into it."""
+        event, mean = chain.model.event, found.mean
+        if event is None:
+            return (mean, mean[..., 0]) * 2
+        times = (
+            chain.grid.times[-1:].expand(mean.shape[1]) if self.targets is None else self.targets
+        )
+        target = chain.grid.nodes(times).to(mean.device).view(-1, *[1] * (mean.ndim - 3))
+        g, normal = linearise(lambda x: event(chain.times[0, 0], x)[..., None], mean)
+        step, rows = found.chain.smoothed, []
+        aim, lead, variance = 0 * mean[0], 0 * mean[0, ..., 0], 0 * mean[0, ..., 0]
+        for k in range(chain.grid.steps, -1, -1):
+            aim = torch.where((target == k)[..., None], normal[k, ..., 0, :], aim)
+            lead = torch.where(target == k, g[k, ..., 0], lead)
+            wider = variance + dot(aim, mv(step.noise[k], aim))
+            row = []
+            for spread, active in ((variance, target > k), (wider, target >= k)):
+                sd, active = spread.sqrt(), active & (spread > 0)
+                row += [torch.where(active[..., None], aim / sd[..., None], 0)]
+                row += [torch.where(active, lead / sd, _HOPELESS)]
+            rows.append(row)
+            lead, variance = lead + dot(aim, step.offset[k]), wider
+            aim = mv(step.transition[k].mT, aim)
+        return tuple(torch.stack(field) for field in zip(*rows[::-1], strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class OnMesh(Plan):
+    """The backward equation, solved on a mesh."""
+
+    box: Box
+    points: int
+
+    def __repr__(self) -> str:
+        return f"<grid of {self.points} points>"
+
+    def guide(self, chain: Chain) -> Guide:
+        model, mesh = chain.model, Mesh(chain.model, self.box, self.points)
+        times, places = chain.grid.times.unique(return_inverse=True)
+        sweeps = Sweeps(mesh, chain.grid, times, model.period is not None).run()
+        guide, shape = MeshGuide(chain, mesh), (len(places), *model.batch)
+        future = sweeps.future[places].expand(-1, model.batch.numel(), -1)
+        masses = (sweeps.past[places] * future).clamp(min=0)
+        masses = masses / masses.sum(-1, keepdim=True)
+        path = (masses @ mesh.x).view(*shape, -1)
+
+        def gradient(values: Tensor) -> Tensor:
+            values, axes = values.unflatten(2, mesh.shape), list(range(2, 2 + model.dim))
+            parts = torch.gradient(values, spacing=mesh.spacing.tolist(), dim=axes)
+            return torch.stack(parts, -1).flatten(2, axes[-1])
+
+        def table(log_psi: Tensor) -> Samples:
+            slope = gradient(log_psi)
+            curvature = -symmetric(torch.einsum("kbg,kbgij->kbij", masses, gradient(slope)))
+            curvature = (curvature + negative_part(curvature)).view(*shape, model.dim, model.dim)
+            values = torch.cat([log_psi[..., None], slope], -1).flatten(1, 2)
+            found = Samples(values, curvature, guide.scales(path, curvature))
+            return each(lambda field: field.to(model.dtype), found)
+
+        # Far from the smoother the solution has no correct digits, and may be negative.
+        floor = 1e-9 * (masses * future.abs().clamp(min=1e-300).log()).sum(-1, keepdim=True).exp()
+        leaving = (future.clamp(min=0) + floor).log()
+        weights = torch.stack(
+            [sweeps.log_weight(node).expand_as(future[0]) for node in range(len(places))]
+        )
+        guide.leaving, guide.arriving = table(leaving), table(leaving + weights.clamp(min=-700))
+        return guide
+
+
+def at_times(times: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
+    """Values `(K, ...)` at sorted times, interpolated linearly and held beyond the ends."""
+    after = torch.searchsorted(times, wanted.contiguous(), right=True).clamp(max=len(times) - 1)
+    before = (after - 1).clamp(min=0)
+    share = ((wanted - times[before]) / (times[after] - times[before])).nan_to_num(0).clamp(0, 1)
+    return values[before].lerp(values[after], share.to(values).view(-1, *[1] * (values.ndim - 1)))
