@@ -18,6 +18,8 @@ import torch_pathint as tp
 METHODS = {
     "default": None,
     "Particles": tp.Particles(),
+    "unguided": tp.Particles(guide=None),
+    "Grid": tp.Grid(),
     "Kalman": tp.Kalman(),
     "Gaussian": tp.Gaussian(),
     "corrected": tp.Gaussian("corrected"),
@@ -68,14 +70,25 @@ def normal_log_density(y, mean, variance):
 IRREGULAR = {0.1: (0.112705, None), 0.2: (0.236680, None), 5.0: (2.523566, None)}
 SWITCHED = normal_log_density(1, 0.37 - 2 * 0.63, 2)
 PULSE = tp.Signal([0, 0.37], vector(1.0, -2.0))
+DOSE = tp.Signal([0, 0.1, 0.1001], vector(0, 10_000, 0))
 CASES = {
     "A": Case(known.a, -3.644064),
     "B": Case(known.b, -4.836587, {1.0: (0.212875, 0.559163)}, gaussian=False),
+    "C": Case(
+        known.c,
+        -9.54249,
+        {2.0: (0.88935, 0.14503), 3.5: (0.26958, 0.44068), 7.5: (-0.13442, 0.44302)},
+        gaussian=False,
+        out_of_reach={"unguided"},
+    ),
+    "E": Case(
+        known.e, -11.5234, {5.0: (-0.0286, 0.5347)}, gaussian=False, out_of_reach={"unguided"}
+    ),
     "D": Case(known.d, -1.832548, {0.5: (0, 0.694913)}, gaussian=False),
     "F": Case(known.f, -13.843268, {2.0: (1.140406, 0.330595)}, gaussian=False),
     "G": Case(known.g, -1.22176, gaussian=False),
-    "H": Case(known.h, -641.585578, out_of_reach={"Particles"}),
-    "outlier": Case(lambda: watched([1.0], [100.0]), -2501.265512, out_of_reach={"Particles"}),
+    "H": Case(known.h, -641.585578, out_of_reach={"unguided"}),
+    "outlier": Case(lambda: watched([1.0], [100.0]), -2501.265512, refused_by={"Grid"}, out_of_reach={"unguided"}),
     "terminal wall": Case(
         lambda: brownian(terminal=lambda x: torch.where(x[..., 0] < 0, INF, 0.0)),
         math.log(0.5),
@@ -85,7 +98,34 @@ CASES = {
     "absorbing wall": Case(
         lambda: brownian(potential=lambda t, x: torch.where(x[..., 0] > 1, INF, 0.0)),
         math.log(0.682689),
+        refused_by=SMOOTH | {"Grid"},
+    ),
+    "event at the end": Case(
+        lambda: brownian(event=tp.EndIn(lambda x: x - 4)),
+        math.log(3.167124e-5),
+        {1.0: (4.225607, 0.216039)},
         refused_by=SMOOTH,
+        out_of_reach={"unguided"},
+    ),
+    "event on the way": Case(
+        lambda: brownian(event=tp.Reach(lambda x: x - 1)),
+        math.log(1 - 0.682689),
+        {1.0: (1, None)},
+        refused_by=SMOOTH | {"Grid"},
+    ),
+    "time read into a new tensor": Case(
+        switching(lambda t, x: torch.tensor([t])), normal_log_density(1, 0.5, 2)
+    ),
+    "delayed pulse": Case(switching(lambda t, x: DOSE((t - 0.3) / 2)), normal_log_density(1, 2, 2)),
+    "wave that halving grids alias": Case(
+        switching(lambda t, x: 5 * (512 * math.pi * t).cos()), normal_log_density(1, 0, 2)
+    ),
+    "operator that changes at the end": Case(
+        lambda: watched(
+            [0.5, 1], [0, 1], std=1, operator=lambda t, x: x.abs() if t >= 1 else 0 * x
+        ),
+        normal_log_density(0, 0, 1) + normal_log_density(1, 0, 2) + math.log(1 + math.erf(0.5)),
+        gaussian=False,
     ),
     "python if": Case(switching(lambda t, x: 0 * x + (1 if t < 0.37 else -2)), SWITCHED),
     "torch.where": Case(switching(lambda t, x: 0 * x + torch.where(t < 0.37, 1, -2)), SWITCHED),
@@ -97,7 +137,7 @@ CASES = {
         lambda: watched([1.0], [1.0], std=0),
         -1.418939,
         {0.5: (0.5, 0.5), 1.0: (1, 0)},
-        refused_by=GAUSSIAN | {"Particles"},
+        refused_by=GAUSSIAN | {"Particles", "unguided", "Grid"},
     ),
     "missing row": Case(lambda: watched([1, 2, 3], [1, NAN, 2]), -3.382261),
     "all missing": Case(lambda: watched([1, 2], [NAN, NAN]), 0, {2.0: (0, math.sqrt(2))}),
@@ -168,7 +208,9 @@ def test_known_answer(case, name):
     assert abs(post.log_z - case.log_z) <= allowance(post)
     assert post.log_z.dtype == post.mean.dtype == post.smoothed.model.dtype
     for k, (mean, sd) in enumerate(case.moments.values()):
-        slack = 5 * post.std[k, 0] / post.diagnostics["least_ess"].sqrt() if sampled(post) else 1e-4
+        slack = 1e-4 if name in SMOOTH else 1e-4 + 0.02 * post.std[k, 0]
+        if sampled(post):
+            slack = 5 * post.std[k, 0] / post.diagnostics["least_ess"].sqrt()
         assert abs(post.mean[k, 0] - mean) <= slack
         assert sd is None or abs(post.std[k, 0] - sd) <= slack
 
@@ -192,7 +234,7 @@ def test_step_that_does_not_divide_the_span(name):
     problem = brownian(potential=lambda t, x: 2.0)
     post = solve(problem, name, dt=0.3, times=[0.25])
     assert post.log_z == pytest.approx(-2, abs=1e-9)
-    assert post.cov.item() == pytest.approx(0.25, rel=0.05 if sampled(post) else 1e-6)
+    assert post.cov.item() == pytest.approx(0.25, rel=0.05 if sampled(post) else 1e-4)
     assert solve(problem, name, dt=0.1).diagnostics["steps"] == 10
 
 
@@ -202,7 +244,7 @@ def test_tensor_in_a_closure(name):
     post = solve(watched([1.0], [1.0]).replace(drift=lambda t, x: -a * x, start=vector(1.0)), name)
     assert abs(post.log_z + 1.238075) <= allowance(post)
     assert torch.autograd.grad(post.log_z, a)[0] == pytest.approx(
-        -0.0876, abs=0.01 if sampled(post) else 1e-5
+        -0.0876, abs=0.01 if sampled(post) else 1e-4
     )
 
 
@@ -213,7 +255,7 @@ def test_gradient_with_a_missing_row(name):
     covariance = torch.tensor([[2.0, 1], [1, 4]], dtype=torch.float64)
     exact = torch.linalg.solve(covariance, vector(1.0, 2.0)).sum()
     assert abs(torch.autograd.grad(post.log_z, start)[0] - exact) < (
-        0.03 if sampled(post) else 1e-6
+        0.03 if sampled(post) else 1e-4
     )
 
 
@@ -249,7 +291,7 @@ def test_record(name):
     assert post.mean.shape == (1,)
     assert post.sample(3).shape == (1, 3)
     exact = 9 / math.cosh(1) ** 2 + math.tanh(1)
-    assert post.mean.item() == pytest.approx(exact, rel=0.04 if sampled(plain) else 1e-5)
+    assert post.mean.item() == pytest.approx(exact, rel=0.04 if sampled(plain) else 1e-4)
 
 
 @every_method

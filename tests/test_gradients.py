@@ -43,7 +43,7 @@ def differences(function, theta, step=1e-4):
         tp.Gaussian("laplace", "shooting", starts=1),
         tp.Gaussian("corrected", "shooting", starts=1),
         tp.Kalman(),
-        tp.Particles(500, threshold=0),
+        tp.Particles(500, None, threshold=0),
     ],
     ids=str,
 )
@@ -102,23 +102,23 @@ def start_gradients(problem, method, **options):
 
 
 def test_through_resampling():
-    draws = start_gradients(known.b(), tp.Particles(4000, threshold=1), dt=0.04)
+    draws = start_gradients(known.b(), tp.Particles(4000, None, threshold=1), dt=0.04)
     assert_mean(draws, 3.285597)
 
 
 def test_through_degenerate_noise():
-    draws = start_gradients(known.g(), tp.Particles(1000, threshold=1), dt=0.02)
+    draws = start_gradients(known.g(), tp.Particles(1000, None, threshold=1), dt=0.02)
     assert_mean(draws, vector(-1.93023, -0.88139))
 
 
 def test_through_a_terminal_wall():
     problem = brownian(terminal=lambda x: torch.where(x < 0, math.inf, 0))
-    assert_mean(start_gradients(problem, tp.Particles(2000), dt=0.02), 0.797885)
+    assert_mean(start_gradients(problem, tp.Particles(2000, None), dt=0.02), 0.797885)
 
 
 def test_through_an_absorbing_wall():
     problem = brownian(potential=lambda t, x: torch.where(x > 1, math.inf, 0))
-    assert_mean(start_gradients(problem, tp.Particles(10_000), dt=0.04), -0.483941 / 0.682689)
+    assert_mean(start_gradients(problem, tp.Particles(10_000, None), dt=0.04), -0.483941 / 0.682689)
 
 
 @pytest.mark.parametrize("matrix", [False, True])
@@ -131,7 +131,7 @@ def test_noise_and_drift_through_a_wall(matrix):
         (0, 1),
         terminal=lambda x: torch.where(x < 1.5, math.inf, 0),
     )
-    tp.solve(problem, tp.Particles(10_000), dt=0.25, seed=0).log_z.sum().backward()
+    tp.solve(problem, tp.Particles(10_000, None), dt=0.25, seed=0).log_z.sum().backward()
     hazard = 1.525135  # of a standard normal at 1
     assert_mean(sigma.grad, hazard)
     assert_mean(push.grad, hazard / 2)
@@ -141,7 +141,7 @@ def test_a_wall_out_of_the_noises_reach_is_refused():
     start = vector(1.0, 0.0).requires_grad_()
     problem = known.g().replace(start=start, terminal=lambda x: 5.0 * (x[..., 0] > 0))
     with pytest.raises(RuntimeError, match="noise on every coordinate"):
-        tp.solve(problem, tp.Particles(1000), dt=0.1, seed=0).log_z.backward()
+        tp.solve(problem, tp.Particles(1000, None), dt=0.1, seed=0).log_z.backward()
 
 
 def test_annihilated_particles():
@@ -155,7 +155,7 @@ def test_start_without_a_reparameterisation():
     problem = brownian(terminal=lambda x: -x).replace(
         start=torch.distributions.Bernoulli(logits=logit)
     )
-    tp.solve(problem, tp.Particles(2000), dt=1, seed=0).log_z.sum().backward()
+    tp.solve(problem, tp.Particles(2000, None), dt=1, seed=0).log_z.sum().backward()
     assert_mean(logit.grad, math.e / (1 + math.e) - 0.5)
 
 

@@ -26,7 +26,7 @@ def test_z_is_unbiased_whatever_the_resampling(threshold):
     options = {"dt": 0.1, "scheme": "euler", "seed": 0}
     with warnings.catch_warnings(action="ignore", category=tp.ReliabilityWarning):
         post = tp.solve(
-            replicates(known.a(), 20_000), tp.Particles(8, threshold=threshold), **options
+            replicates(known.a(), 20_000), tp.Particles(8, None, threshold=threshold), **options
         )
     ratio = (post.log_z - tp.solve(known.a(), **options).log_z).exp()
     assert (post.diagnostics["resamplings"] > 0) == (threshold > 0)
@@ -40,7 +40,9 @@ def test_error_bar_matches_the_spread_on_a_long_series():
     values = values + torch.randn(300, generator=torch.Generator().manual_seed(1))
     problem = model.replace(observations=tp.Observations(times, values, std=1.0))
     with warnings.catch_warnings(action="ignore", category=tp.ReliabilityWarning):
-        post = tp.solve(replicates(problem, 200), tp.Particles(1000), dt=1, times=[300], seed=0)
+        post = tp.solve(
+            replicates(problem, 200), tp.Particles(1000, None), dt=1, times=[300], seed=0
+        )
     assert post.diagnostics["resamplings"] > 100
     assert post.log_z_error.square().mean().sqrt() / post.log_z.std() == pytest.approx(1, abs=0.2)
 
@@ -48,7 +50,7 @@ def test_error_bar_matches_the_spread_on_a_long_series():
 def test_filter_and_smoother_match_kalman():
     problem = known.watched([0.5, 1, 1.5, 2], [1, -1, 2, 0], std=0.6)
     exact = tp.solve(problem, times=[2, 0.5, 1.2])
-    post = tp.solve(problem, tp.Particles(200_000), times=exact.times, seed=0)
+    post = tp.solve(problem, tp.Particles(200_000, None), times=exact.times, seed=0)
     assert post.diagnostics["resamplings"] >= 2
     for found, truth in ((post, exact), (post.filtered, exact.filtered)):
         torch.testing.assert_close(
@@ -59,9 +61,9 @@ def test_filter_and_smoother_match_kalman():
 def test_a_long_history_is_made_when_read(monkeypatch):
     scale = [1.0]
     problem = known.a().replace(potential=lambda t, x: scale[0] * x**2)
-    kept = tp.solve(problem, tp.Particles(1000), dt=0.01, seed=0).mean
+    kept = tp.solve(problem, tp.Particles(1000, None), dt=0.01, seed=0).mean
     monkeypatch.setattr(method, "_KEPT_NUMBERS", 0)
-    first, second = (tp.solve(problem, tp.Particles(1000), dt=0.01, seed=0) for _ in range(2))
+    first, second = (tp.solve(problem, tp.Particles(1000, None), dt=0.01, seed=0) for _ in range(2))
     assert torch.equal(first.mean, kept)
     scale[0] = 2.0
     with pytest.raises(RuntimeError, match="changed"):
@@ -70,7 +72,7 @@ def test_a_long_history_is_made_when_read(monkeypatch):
 
 def test_outlier_is_flagged():
     with pytest.warns(tp.ReliabilityWarning, match="cannot be trusted"):
-        post = tp.solve(known.watched([1.0], [100.0]), tp.Particles(10_000), seed=0)
+        post = tp.solve(known.watched([1.0], [100.0]), tp.Particles(10_000, None), seed=0)
     assert not post.reliable
     assert "NOT RELIABLE" in str(post)
 
@@ -88,8 +90,8 @@ def test_extinction_names_the_observation():
 def test_a_step_too_long_for_the_drift_is_shortened_or_named():
     problem = tp.systems.double_well(0.0, 30.0, start=vector(3.0), t_span=(0, 1), diffusion=0.0)
     with pytest.raises(tp.DivergenceError, match="shorter `dt`"):
-        tp.solve(problem, tp.Particles(10), dt=0.05)
-    assert tp.solve(problem, tp.Particles(10)).mean[-1] == pytest.approx(
+        tp.solve(problem, tp.Particles(10, None), dt=0.05)
+    assert tp.solve(problem, tp.Particles(10, None)).mean[-1] == pytest.approx(
         (1 / 9 + 60) ** -0.5, rel=2e-3
     )
 
@@ -98,7 +100,9 @@ def test_leaving_the_domain():
     problem = tp.Problem(lambda t, x: 0.04 - x, lambda t, x: 0.5 * x.sqrt(), vector(0.01), (0, 1))
     with pytest.raises(tp.NonFiniteError, match=r"`diffusion`.* t = .* x = \[-.*`bounds`"):
         tp.solve(problem, seed=0)
-    post = tp.solve(problem.replace(bounds=(0, None)), tp.Particles(100_000), times=[1], seed=0)
+    post = tp.solve(
+        problem.replace(bounds=(0, None)), tp.Particles(100_000, None), times=[1], seed=0
+    )
     assert post.sample(1000).min() >= 0
     assert abs(post.mean - 0.028964) < 4 * post.std / 100_000**0.5 + 0.01 * post.std
 

@@ -36,8 +36,9 @@ def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
     if not euler:
         return torch.stack([grid.middles, grid.middles, grid.lengths], -1).to(model.device)
     starts, ends, breaks = grid.times[:-1], grid.times[1:], model.breaks
-    dynamics = torch.where(torch.isin(starts, breaks), starts.nextafter(ends), starts)
-    potential = torch.where(torch.isin(ends, breaks), ends.nextafter(starts), ends)
+    nudge = 1e-9 * grid.lengths + 1e-15 * ends.abs()
+    dynamics = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
+    potential = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
     return torch.stack([dynamics, potential, grid.lengths], -1).to(model.device)
 
 

@@ -96,6 +96,8 @@ def _default(model: Model, settings: Settings) -> Posterior:
         obstacle = "`dt` asks for a discrete chain"
     elif model.bounds is not None:
         obstacle = "The problem has `bounds`"
+    elif model.dim == 2 and model.weight_jumps:
+        obstacle = "The weight jumps, which a grid resolves slowly"
     elif model.dim <= 2:
         try:
             post = Grid(max_work=_GRID_WORK).run(model, settings)

@@ -66,7 +66,7 @@ class Kalman(Method):
         if order == 2 and model.dtype == torch.float64:
             tol = min(tol, _LINEAR_TOL)
 
-        dt = settings.dt or model.span / (64 if model.linear else 16)
+        dt = settings.dt or model.first_step(64 if model.linear else 16)
         grid, done = model.grid(dt), 0
         passes: list[_Pass] = []
         error = worst = torch.zeros(model.batch, dtype=torch.float64, device=model.device)
@@ -85,7 +85,10 @@ class Kalman(Method):
             if halvings is None and len(passes) == GRIDS:
                 error = extrapolation_error([one.log_z[0].detach() for one in passes], order)
                 means = [(one.x + one.chain.mean).detach()[:: 2**k] for k, one in enumerate(passes)]
-                worst = torch.maximum(error, path_error(means, order)[0])
+                covs = [one.chain.cov.detach()[:: 2**k].flatten(-2) for k, one in enumerate(passes)]
+                worst = error.maximum(path_error(means, order)[0]).maximum(
+                    path_error(covs, order)[0]
+                )
                 last = last or bool((worst <= tol).all())
             if last:
                 break

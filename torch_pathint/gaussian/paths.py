@@ -11,7 +11,7 @@ from torch_pathint.model.model import Model
 from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.matrices import mv, root
-from torch_pathint.numerics.quadrature import normal_rule
+from torch_pathint.numerics.quadrature import dense_rule, normal_rule
 from torch_pathint.posterior import Marginals, Paths
 
 _CHUNK_NUMBERS = 2**22
@@ -48,14 +48,15 @@ class Mixture(Marginals):
     def _recorded(self, x: Tensor) -> Tensor:
         """The recorded values, with one last axis, of states `(K, n, *batch, d)`."""
         if self.model.record is None:
-            return x
+            return x if self.model.bounds is None else self.model.confine(x.to(self.model.dtype))
         return self.model.record.along(self._times.to(x.device), x).reshape(*x.shape[:-1], -1)
 
     def _points(self) -> tuple[Tensor, Tensor]:
         """The components' centres, or a recorded function's values at quadrature points."""
         if self.model.record is None:
             return self._centres, self._weights[..., None]
-        z, weights = (value.to(self._centres) for value in normal_rule(self.model.dim))
+        rule = normal_rule if self.model.record.traits.degree <= 2 else dense_rule
+        z, weights = (value.to(self._centres) for value in rule(self.model.dim))
         z = z.view(len(z), *[1] * self._weights.ndim, -1)
         x = self._centres[:, None] + mv(root(self._spreads)[:, None], z)
         weights = weights.view(z.shape[:-1]) * self._weights

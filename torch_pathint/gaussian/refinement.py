@@ -72,7 +72,7 @@ def find_minima(
     """Search on a grid that resolves the dynamics, and follow the minima to finer ones."""
     euler = settings.scheme == "euler" or model.period is not None
     free = settings.dt is None
-    dt = settings.dt or model.span / (32 if model.origin.numel() * model.dim <= 64 else 8)
+    dt = settings.dt or model.first_step(32 if model.origin.numel() * model.dim <= 64 else 8)
     searches = 0
     while True:
         action = Action(model, model.grid(dt), euler, bool(settings.compile))
@@ -120,12 +120,15 @@ def _follow(
                 known[action.grid.steps] = estimate(action, here)
         log_z = [known[action.grid.steps] for action, _ in minima.levels]
         paths = [here for _, here in minima.levels]
-        errors = (
+        errors = [
             extrapolation_error(log_z, order),
             extrapolation_error([here.action for here in paths], order),
             path_error([here.x[:: 2**k] for k, here in enumerate(paths)], order),
             path_error([here.departure[:: 2**k] for k, here in enumerate(paths)], order),
-        )
+        ]
+        if minima.levels[0][0].model.timed:  # otherwise resolving the mode resolves its width too
+            covs = [here.solved.cov[:: 2**k].flatten(-2) for k, here in enumerate(paths)]
+            errors.append(path_error(covs, order))
         share = torch.where(minima.real, log_z[-1], -torch.inf).softmax(0)
         minima.error = float((torch.stack(errors).amax(0) * share).nansum(0).max())
         too_large = 2 * len(share) * path_numbers(minima.levels[-1][0]) > _REFINED_NUMBERS

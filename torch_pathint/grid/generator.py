@@ -1,8 +1,8 @@
 """The backward operator b.grad + nu:hess / 2 - V as a finite-difference stencil."""
 
+import functools
 import itertools
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.model.model import check_finite
 from torch_pathint.model.term import Term
+from torch_pathint.numerics.matrices import diagonal
 
 # Over offsets -3 to 3. The first two are of sixth order. Adding the third, times |b|, makes the
 # drift's stencil the upwind one of fifth order, which is stable where there is no noise.
@@ -43,34 +44,38 @@ def coefficients(mesh: Mesh, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return on_mesh(mesh, model.drift, times[0], (d,)), nu, on_mesh(mesh, model.potential, times[1])
 
 
+@functools.cache
+def _stencils(d: int, mixed: bool) -> tuple[tuple[tuple[int, ...], ...], Tensor]:
+    """The offsets, and a matrix that takes the terms listed in `Generator` to their weights."""
+    units = torch.eye(d, dtype=torch.long)
+    terms = [[(unit, 1, stencil)] for stencil in (_FIRST, _UPWIND, _SECOND) for unit in units]
+    for a, b in itertools.combinations(units, 2) if mixed else ():
+        terms.append([(a + b, 0.5, _SECOND), (a - b, -0.5, _SECOND)])  # from the two diagonals
+    weights = defaultdict(lambda: [0.0] * (len(terms) + 1), {(0,) * d: [0.0] * len(terms) + [-1.0]})
+    for column, term in enumerate(terms):
+        for direction, factor, stencil in term:
+            for step, weight in enumerate(stencil, -3):
+                weights[tuple((step * direction).tolist())][column] += factor * weight
+    return tuple(weights), torch.tensor(list(weights.values()), dtype=torch.float64)
+
+
 class Generator:
     """The operator, less the constant `floor` `(B, 1)` that is the least of V."""
 
     def __init__(self, mesh: Mesh, times: Tensor) -> None:
         b, nu, potential = coefficients(mesh, times)
-        h, units = mesh.spacing, torch.eye(mesh.model.dim, dtype=torch.long)
+        d, h, mixed = mesh.model.dim, mesh.spacing, not mesh.model.diffusion.diagonal
         self.floor = potential.detach().amin(1, keepdim=True)
-        weights: Any = defaultdict(int, {(0,) * len(h): self.floor - potential})
-
-        def add(direction: Tensor, scale: Tensor, stencil: list[float]) -> None:
-            for step, weight in enumerate(stencil, -3):
-                offset = tuple((step * direction).tolist())
-                weights[offset] = weights[offset] + weight * scale
-
-        for i, unit in enumerate(units):
-            add(unit, b[..., i] / h[i], _FIRST)
-            add(unit, b[..., i].abs() / h[i], _UPWIND)
-            add(unit, nu[..., i, i] / (2 * h[i] ** 2), _SECOND)
-        for i, j in itertools.combinations(range(len(h)), 2):
-            if not mesh.model.diffusion.diagonal and (nu.requires_grad or nu[..., i, j].any()):
-                for sign in (1, -1):  # the mixed derivative, from the two diagonals
-                    add(
-                        units[i] + sign * units[j],
-                        sign * nu[..., i, j] / (4 * h[i] * h[j]),
-                        _SECOND,
-                    )
-        self.weights = torch.stack(torch.broadcast_tensors(*weights.values()), 1)  # (B, offsets, G)
-        self.neighbours = torch.cat([mesh.shifted(list(offset)) for offset in weights])
+        b, nu = b / h, nu / (2 * h[:, None] * h)
+        pairs = list(itertools.combinations(range(d), 2))
+        mixed = mixed and any(nu.requires_grad or nu[..., i, j].any() for i, j in pairs)
+        terms = [*b.unbind(-1), *b.abs().unbind(-1), *diagonal(nu).unbind(-1)]
+        terms += [nu[..., i, j] for i, j in pairs if mixed] + [potential - self.floor]
+        offsets, table = _stencils(d, mixed)
+        self.weights = table.to(b) @ torch.stack(
+            torch.broadcast_tensors(*terms), 1
+        )  # (B, offsets, G)
+        self.neighbours = mesh.neighbours(offsets)
         self.rate = float(self.weights.detach().abs().sum(1).max())  # bounds every eigenvalue
 
     def apply(self, values: Tensor, adjoint: bool) -> Tensor:

@@ -30,12 +30,15 @@ class Mesh:
         self.axes = [torch.linspace(*side, points, **options) for side in box]  # type: ignore
         self.spacing = torch.stack([axis[1] - axis[0] for axis in self.axes])
         self.x = torch.cartesian_prod(*self.axes).view(self.size, -1)
+        self.strides = points ** torch.arange(model.dim - 1, -1, -1, device=model.device)
+        self.neighbours = functools.cache(self._neighbours)
 
-    def shifted(self, offset: list[int]) -> Tensor:
-        """The index of each point's neighbour at an offset; the edge stands in for the outside."""
+    def _neighbours(self, offsets: tuple[tuple[int, ...], ...]) -> Tensor:
+        """Each point's neighbour at each offset, flattened. The edge stands in for the outside."""
         line = torch.arange(self.points, device=self.x.device)
-        moved = [(line + step).clamp(0, self.points - 1) for step in offset]
-        return functools.reduce(lambda a, b: (a[:, None] * self.points + b).flatten(), moved)
+        cells = torch.cartesian_prod(*[line] * self.model.dim).view(self.size, -1)
+        moved = (cells + line.new_tensor(offsets)[:, None]).clamp(0, self.points - 1)
+        return dot(moved, self.strides).flatten()
 
     def evaluate(self, function: Callable[[Tensor], Tensor], x: Tensor | None = None) -> Tensor:
         """A function of states `(G, *batch, d)` as `(B, G, ...)`."""

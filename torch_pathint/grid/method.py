@@ -20,6 +20,7 @@ FIRST_POINTS = {1: 64, 2: 28, 3: 18}
 _RATIO = 1.5  # of the points on successive meshes
 _BOX_CHANGES = 40
 _SHRINKS = 6
+_LEAST_OVERLAP = 1e-40  # of past and future, each scaled to a peak of 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +32,7 @@ class Grid(Method):
     Args:
         points: along each axis. None grows them until `log_z_error <= tol`.
         box: a `(low, high)` for each axis. None finds one with no mass at its edges.
-        max_work: about the most multiplications to spend on one mesh.
+        max_work: about the most multiplications to spend on all meshes.
 
     >>> from torch_pathint import solve, systems
     >>> round(float(solve(systems.harmonic(), Grid(), tol=1e-4).log_z), 4)
@@ -120,16 +121,17 @@ class Grid(Method):
         The error comes from the last three meshes, so given `points` are preceded by two coarser.
         """
         euler = model.period is not None or (settings.scheme == "euler" and settings.dt is not None)
-        first_dt = dt = settings.dt or _plot_step(model)
+        first_dt = dt = settings.dt or min(_plot_step(model), model.first_step(64))
         size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
+        work = 0.0
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
             base = _base(model, dt, euler)
             grid = TimeGrid.build(base.times, base.times[base.observed], dt)
             sweeps = Sweeps(Mesh(model, box, round(size)), grid, base.times.unique(), euler)
-            if (work := sweeps.work()) > self.max_work:
+            if (work := work + sweeps.work()) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
                     raise UnsupportedProblemError(
                         f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} operations, "
@@ -138,6 +140,10 @@ class Grid(Method):
                 return *last, error, False
             searching = self.box is None and not levels
             sweeps.run(blur=1.5 if searching else 0)
+            if not sweeps.overlap > _LEAST_OVERLAP and (not searching or changes >= _SHRINKS):
+                raise UnsupportedProblemError(
+                    "The weight lies too far out in the tails for `Grid`. Use `Particles()`"
+                )
             if self.box is None and changes < _BOX_CHANGES:
                 limit = negligible if searching else 100 * negligible
                 if moved := better_box(sweeps, limit, searching and changes < 2 * _SHRINKS):
@@ -155,7 +161,7 @@ class Grid(Method):
                 if (error <= settings.tol).all() and _moments_agree(levels, settings.tol):
                     return *last, error, True
             size *= _RATIO
-            dt = dt / _RATIO**2 if model.timed and settings.dt is None else dt
+            dt = dt / _RATIO if model.timed and settings.dt is None else dt
 
 
 def _plot_step(model: Model) -> float:

@@ -95,7 +95,7 @@ class Sweeps:
         peak = log_weights.detach().amax(-1, keepdim=True)
         for k in (~peak.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
             checked(self.mesh, name, log_weights[k], float(times[k]))
-        return (log_weights - peak).exp(), peak
+        return (log_weights - peak).exp() * (peak > -1e99), peak
 
     def _weights_at(self, node: int) -> list[list[Tensor]]:
         found, model = [], self.model
@@ -123,6 +123,11 @@ class Sweeps:
             values = values * weight
         values, log_scale = rescaled(values)
         return values, sum((peak for _, peak in found), log_scale)
+
+    @property
+    def overlap(self) -> float:
+        """The least that `past` and `future` have in common at any time."""
+        return float((self.past * self.future).abs().sum(-1).min())
 
     def carry(self, masses: Tensor, first: int, last: int) -> Tensor:
         """Masses `(..., B, G)` just after node `first`, moved to just after `last`, up to scale."""

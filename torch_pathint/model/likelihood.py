@@ -38,14 +38,15 @@ class Likelihood:
         self.gaussian = given.log_likelihood is None
         self.exact = False
         self.term: Term | None = None
-        first = float(self.times[0])
         if given.log_likelihood is not None:
             # A gap is filled with a real value, so that the user's function sees legal input.
             self.values = torch.where(self.seen, values, _typical(values)).to(probe.x.dtype)
             self.values = self.values.expand(len(order), 1, *batch, p)
             y = (self.values[0, 0],)
             function = given.log_likelihood
-            self.term = Term("log_likelihood", function, probe, [(), (p,)], time=first, extra=y)
+            self.term = Term(
+                "log_likelihood", function, probe, [(), (p,)], times=self.clock, extra=y
+            )
             if not self.term.tail and (self.seen.any(-1) != self.seen.all(-1)).any():
                 raise ValueError(
                     "Some observations are partly missing, so `log_likelihood` must return one "
@@ -55,7 +56,7 @@ class Likelihood:
 
         if given.operator is not None:
             tails: Tails = [(p,), ()] if p == 1 else [(p,)]
-            self.term = Term("operator", given.operator, probe, tails, time=first)
+            self.term = Term("operator", given.operator, probe, tails, times=self.clock)
         elif p != d:
             raise ValueError(
                 f"`values` has {p} components but the state has {d}. Give an `operator`, or "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.start import Start
 from torch_pathint.model.term import Probe, Tails, Term, confine
-from torch_pathint.numerics.arrays import as_times, positive
-from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.numerics.arrays import as_times, check_size, positive
+from torch_pathint.numerics.timegrid import MAX_STEPS, TimeGrid
 
 _SCALAR: Tails = [(), (1,)]
 
@@ -103,7 +104,21 @@ class Model:
         steps = (times - self.t_span[0]) / self.period
         if ((steps - steps.round()).abs() > 1e-4).any():
             raise ValueError(f"`{name}` must be whole steps of {self.period:g} from t0 in a map")
-        return (self.t_span[0] + steps.round() * self.period).clamp(max=self.t_span[1])
+        return self._ticks[steps.round().long()]
+
+    @cached_property
+    def _ticks(self) -> Tensor:
+        """A map's times. One that rounding leaves just short of an input's jump moves up to it."""
+        assert self.period is not None
+        (t0, tf), steps = self.t_span, round(self.span / self.period)
+        check_size("The time grid", steps, "Shorten `t_span`.", MAX_STEPS)
+        ticks = (t0 + torch.arange(steps + 1, dtype=torch.float64) * self.period).clamp(max=tf)
+        moving = (self.drift, self.diffusion.term, self.potential)
+        for edge in (edge for term in moving if term for edge in term.traits.breaks):
+            k = round((edge - t0) / self.period) if t0 < edge < tf else 0
+            if 0 < edge - ticks[k] < 1e-4 * self.period:
+                ticks[k] = edge
+        return ticks
 
     @property
     def terms(self) -> list[Term]:
@@ -145,9 +160,13 @@ class Model:
 
     @property
     def full_rank(self) -> bool:
-        """Whether noise drives every coordinate, at least at the start."""
-        amplitude = self.diffusion(self.probe.spread()[0], self.origin[None]).detach()
-        return bool((torch.linalg.matrix_rank(self.diffusion.matrix(amplitude)) == self.dim).all())
+        """Whether noise drives every coordinate throughout, at least at the first state."""
+        times = self.probe.spread(self.diffusion.traits.breaks)
+        amplitude = self.diffusion.along(
+            times, self.origin.expand(len(times), 1, *self.origin.shape)
+        )
+        rank = torch.linalg.matrix_rank(self.diffusion.matrix(amplitude.detach()))
+        return bool((rank == self.dim).all())
 
     @property
     def timed(self) -> bool:
@@ -178,8 +197,33 @@ class Model:
     def grid(self, dt: float) -> TimeGrid:
         """Steps of at most `dt` that land on every observation, output time and jump."""
         ends = self._times("t_span", torch.tensor(self.t_span, dtype=torch.float64))
+        ends = ends if self.period is None else self._ticks
         knots = torch.cat([ends, self.breaks, ends if self.outputs is None else self.outputs])
         return TimeGrid.build(knots, self.likelihood.times if self.likelihood else ends[:0], dt)
+
+    def first_step(self, steps: int) -> float:
+        """A step of at most span / steps that resolves how the functions change with time.
+
+        Grids that halve can all miss a pulse or alias a wave, and so agree on a wrong answer. This
+        compares each function at scattered times with its value in the middle of their steps.
+        """
+        dt, x = self.span / steps, self.probe.x[0, :1] + 0.37
+        for term in (self.drift, self.diffusion.term, self.potential):
+            if term is None or not term.traits.timed:
+                continue
+            samples = min(4096 if term.vectorises else 256, max(64, 2**20 // x.numel()))
+            shares = torch.arange(1, samples + 1, dtype=torch.float64) * 0.6180339887498949 % 1
+            times, states = self.t_span[0] + self.span * shares, x.expand(samples, *x.shape)
+            values = term.along(times.to(x.device), states).detach()
+            variation = (values - values.median(0).values).abs().nansum()
+            while dt > self.span / 2**16:
+                grid = self.grid(dt)
+                middles = grid.middles[grid.nodes(times)].to(x.device)
+                missed = (values - term.along(middles, states).detach()).abs().nansum()
+                if not missed > 0.2 * variation + 1e-5 * values.abs().nansum():
+                    break
+                dt /= 2
+        return dt
 
     def confine(self, x: Tensor) -> Tensor:
         return confine(x, self.bounds)
@@ -200,7 +244,7 @@ class Model:
         for term in self.terms:
             if term.traits.opaque:
                 raise UnsupportedProblemError(
-                    f"{method} needs derivatives, but `{term.name}` takes x out of autograd. "
+                    f"{method} needs derivatives, but `{term.name}` takes x out of autograd or is random. "
                     "Write it in torch operations, or use `Particles()`"
                 )
             if term in self.weights and term.discontinuous():

@@ -47,7 +47,9 @@ class Start:
             self.mean, self.correlated = law.loc, law.covariance_matrix
         else:
             self.law = law
-            with global_seed(0, law.sample(torch.Size([0])).device):
+            with global_seed(0, torch.device("cpu")):
+                device = law.sample().device
+            with global_seed(0, device):
                 draws = law.sample(torch.Size([255]))
             draws = draws[:, None] if draws.ndim == 1 else draws
             self.mean = draws.median(0).values  # a mean may not exist, or lie outside the support

@@ -46,11 +46,18 @@ class Probe:
             times = t0 + ((times - t0) / self.period).floor() * self.period
         return times.to(self.x.device)
 
-    def watch(self, function: Callable[[Tensor, Tensor], Any], t: float) -> tuple[Any, Traits]:
-        """The value at `t`, and the traits over the whole span."""
-        value, traits = trace(function, self.x.new_tensor(t, dtype=torch.float64), self.x)
+    def watch(
+        self, function: Callable[[Tensor, Tensor], Any], times: Tensor | None
+    ) -> tuple[Any, Traits]:
+        """A value, and the traits over the given times or else the whole span."""
+        first = self.t_span[0] if times is None else float(times[0])
+        value, traits = trace(function, self.x.new_tensor(first, dtype=torch.float64), self.x)
         for _ in range(2 if traits.branches else 0):  # the first round finds the branches' edges
-            for time in self.spread(traits.breaks):
+            tried = self.spread(traits.breaks)
+            if times is not None:  # the given times nearest to those, and the first few hundred
+                near = torch.searchsorted(times, tried).clamp(max=len(times) - 1)
+                tried = torch.cat([times[near], times[:256], times[-1:]]).unique()
+            for time in tried:
                 traits |= trace(function, time, self.x)[1]
         return value, traits
 
@@ -71,14 +78,13 @@ class Term:
         tails: Tails,
         *,
         scalar: bool = False,
-        time: float | None = None,
+        times: Tensor | None = None,
         extra: tuple[Tensor, ...] = (),
     ) -> None:
         self.name, self.function = name, function
         self.dtype, self.bounds = probe.x.dtype, probe.bounds
-        time = probe.t_span[0] if time is None else time
         try:
-            value, self.traits = probe.watch(lambda t, x: function(t, x, *extra), time)
+            value, self.traits = probe.watch(lambda t, x: function(t, x, *extra), times)
             shape = tuple(torch.as_tensor(value).shape)
         except Exception as error:
             error.add_note(
@@ -136,7 +142,7 @@ def _tail(
     """The shape of the value at one point."""
     points = tuple(x.shape[:-1])
     if constant and shape[:2] != points[:2]:  # without point axes it broadcasts
-        tails = [tail for tail in tails if len(tail) >= min(len(shape), 2)] or tails
+        tails = sorted(tails, key=lambda tail: len(tail) < min(len(shape), 2))  # (d, m) goes first
         for tail in tails:
             own = (1,) * (len(tail) - len(shape)) + shape
             sizes = tuple(own[i - len(tail)] if n is None else n for i, n in enumerate(tail))

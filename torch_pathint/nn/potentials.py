@@ -33,6 +33,8 @@ class QuadraticPotential(nn.Module):
 
     def forward(self, *arguments: Tensor) -> Tensor:
         x = arguments[-1]
+        if callable(self.center) and len(arguments) == 1:
+            raise TypeError("A terminal cost has no time to give `center`; pass `center(tf)`")
         center = self.center(*arguments[:-1]) if callable(self.center) else self.center
         y, weight = x - center.to(x), self.weight.to(x.dtype)
         return dot(y, weight * y if weight.ndim < 2 else mv(weight, y)) / 2

@@ -29,6 +29,15 @@ def small_rule(d: int) -> tuple[Tensor, Tensor]:
     return normal_rule(d) if d == 1 else _scattered(d, d + 8)
 
 
+@functools.cache
+def dense_rule(d: int) -> tuple[Tensor, Tensor]:
+    """As `normal_rule`, with enough points for a function that has kinks or jumps."""
+    if d > 1:
+        return _scattered(d, max(4096, 4 * d))
+    points = torch.linspace(-8, 8, 8000, dtype=torch.float64)
+    return points[:, None], (-(points**2) / 2).softmax(0)
+
+
 def _scattered(d: int, pairs: int) -> tuple[Tensor, Tensor]:
     sobol = torch.quasirandom.SobolEngine(d, scramble=True, seed=0)
     half = torch.special.ndtri(sobol.draw(pairs, dtype=torch.float64).clamp(min=1e-9))

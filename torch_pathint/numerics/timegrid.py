@@ -34,8 +34,8 @@ class TimeGrid:
         check_size("The time grid", int(counts.sum()), "Use a longer `dt`.", MAX_STEPS)
         nodes = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).long()
         gap = torch.repeat_interleave(counts.long())
-        fraction = (torch.arange(len(gap)) - nodes[gap]) / counts[gap]
-        times = torch.cat([stops[gap] + gaps[gap] * fraction, stops[-1:]])
+        passed = gaps[gap] * (torch.arange(len(gap)) - nodes[gap]) / counts[gap]
+        times = torch.cat([stops[gap] + passed, stops[-1:]])
         return cls(times, nodes[order < len(observed)])
 
     @property

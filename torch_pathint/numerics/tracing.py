@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -35,7 +36,7 @@ class Traits:
 
     degree: float = 0  # as a polynomial in x; inf if it is none
     jumps: bool = False  # may be discontinuous in x
-    opaque: bool = False  # takes x out of torch, so that autograd cannot follow
+    opaque: bool = False  # takes x out of torch or draws random numbers
     timed: bool = False  # uses t
     branches: bool = False  # takes t out of torch, so that other times may run other code
     breaks: frozenset[float] = frozenset()  # the values that t is compared with
@@ -57,7 +58,7 @@ class _Mark(NamedTuple):
     degree: float = 0
     jumps: bool = False
     timed: bool = False
-    clock: bool = False  # is t itself
+    clock: float = 0  # the slope, if it is a single number that is affine in t
 
 
 def _memory(tensor: Tensor) -> int:
@@ -83,7 +84,8 @@ def _degree(op: Any, name: str, args: tuple[Any, ...], degrees: list[float]) -> 
 class _Watcher(TorchDispatchMode):
     def __init__(self, t: Tensor, x: Tensor) -> None:
         super().__init__()
-        self.marks = {_memory(t): _Mark(timed=True, clock=True), _memory(x): _Mark(degree=1)}
+        self.marks = {_memory(t): _Mark(timed=True, clock=1), _memory(x): _Mark(degree=1)}
+        self.t = float(t)
         self.made: set[Tensor] = set()  # also keeps their memory from being reused
         self.outside: set[Tensor] = set()
         self.breaks: set[float] = set()
@@ -96,6 +98,25 @@ class _Watcher(TorchDispatchMode):
     def mark(self, value: Any) -> _Mark:
         return self.marks.get(_memory(value), _Mark()) if isinstance(value, Tensor) else _Mark()
 
+    def slope(self, op: Any, name: str, args: tuple[Any, ...]) -> float:
+        """The `clock` of an operation's result, which lets breaks be found in `signal(t - lag)`."""
+        first, second = self.mark(args[0]), self.mark(args[1] if len(args) > 1 else None)
+        if op.is_view or name in ("clone", "_to_copy"):
+            return first.clock
+        if name not in ("add", "sub", "rsub", "mul", "div") or first.timed == second.timed:
+            return 0
+        other = float(args[1] if first.timed else args[0])
+        slope = first.clock or second.clock
+        if name in ("mul", "div"):
+            return slope * other if name == "mul" else first.clock / (other or math.inf)
+        return -slope if name == ("rsub" if first.timed else "sub") else slope
+
+    def note_breaks(self, time: Any, bound: Any) -> None:
+        if (slope := self.mark(time).clock) and not self.mark(bound).timed:
+            origin = float(time) - slope * self.t
+            bounds = torch.as_tensor(bound, dtype=torch.float64).flatten().tolist()
+            self.breaks.update((edge - origin) / slope for edge in bounds)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__.removesuffix("_")
@@ -103,6 +124,8 @@ class _Watcher(TorchDispatchMode):
         outputs = [a for a in tree_leaves(result) if isinstance(a, Tensor)]
         self.outside.update(a for a in inputs if a.requires_grad and a not in self.made)
         self.made.update(outputs)
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        self.lost_x, self.detached = self.lost_x or random, self.detached or random
         ignores_values = name.startswith("new_") or name.endswith("_like")
         if not inputs or ignores_values or name == "_is_all_true":  # the last validates arguments
             return result
@@ -115,10 +138,10 @@ class _Watcher(TorchDispatchMode):
             self.lost_t |= timed
             # With grad mode on, it is autograd itself that detaches, inside torch.func.grad.
             self.detached |= degree > 0 and name == "detach" and not torch.is_grad_enabled()
-        if name in _THRESHOLDS and degree == 0 and any(m.clock for m in marks):
-            for bound in (a for a in args[:2] if not self.mark(a).timed):
-                self.breaks.update(torch.as_tensor(bound, dtype=torch.float64).flatten().tolist())
-        clock = marks[0].clock and (op.is_view or name in ("clone", "_to_copy"))
+        if name in _THRESHOLDS and degree == 0:
+            self.note_breaks(*args[:2])
+            self.note_breaks(*args[1::-1])
+        clock = self.slope(op, name, args) if timed and outputs and outputs[0].numel() == 1 else 0
         for output in outputs:
             steps = degree > 0 and (name in _STAIRCASES or not output.is_floating_point())
             jumps = steps or any(m.jumps for m in marks)
@@ -126,11 +149,31 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
+class _Reader(TorchFunctionMode):
+    """Catches the reads that no tensor operation shows: `x.tolist()` and `torch.tensor([t])`."""
+
+    def __init__(self, watcher: _Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, watcher = getattr(call, "__name__", ""), self.watcher
+        if name in ("tolist", "tensor", "as_tensor", "asarray", "new_tensor"):
+            read = args if name == "tolist" else [a for a in args if not isinstance(a, Tensor)]
+            for mark in map(watcher.mark, tree_leaves(read)):
+                watcher.lost_t |= mark.timed
+                watcher.lost_x |= mark.degree > 0
+                watcher.detached |= mark.degree > 0
+        return call(*args, **(kwargs or {}))
+
+
 def trace(function: Callable[[Tensor, Tensor], Any], t: Tensor, x: Tensor) -> tuple[Any, Traits]:
     """Call `function(t, x)` once, and return its value and what the call showed."""
     t, x = t.clone(), x.detach().clone()
-    with torch.no_grad(), _Watcher(t, x) as watcher:
+    with torch.no_grad(), _Watcher(t, x) as watcher, _Reader(watcher):
         value = function(t, x)
+    if t._version or x._version:
+        raise ValueError("A function must not change `t` or `x` in place; write `x = x - 1`")
     if isinstance(value, Tensor) and value.requires_grad and value not in watcher.made:
         watcher.outside.add(value)
     mark = watcher.mark(value)

@@ -119,9 +119,9 @@ class Quadratics(NamedTuple):
     slope: Tensor
     curvature: Tensor
     scale: Tensor
-    # With an event, g at the component's target time is Gaussian, and is aim.y + lead sds above 0.
-    aim: Tensor
+    aim: Tensor  # these three are an event's `Chances`
     lead: Tensor
+    log_share: Tensor
 
 
 class MixtureGuide(ValueGuide):
@@ -132,20 +132,17 @@ class MixtureGuide(ValueGuide):
         slope = row.slope - mv(row.curvature, y)
         value = row.level + dot(row.slope + slope, y) / 2
         if self.model.event is not None:
-            z = dot(row.aim, y) + row.lead
-            log_chance = torch.special.log_ndtr(z)
-            log_gain = -z * z / 2 - math.log(2 * math.pi) / 2
-            if self.model.reach is not None:  # by reflection, reaching is twice as likely as ending
-                below = 1 if reached is None else 1 - reached[:, None]
-                log_gain = log_gain + torch.log((z < 0) * 2.0 * below)
-                log_chance = (log_chance + math.log(2)).clamp(max=0)
-                if reached is not None:
-                    log_chance = torch.logaddexp(
-                        (reached[:, None] / len(y[0])).log(),
-                        log_chance + torch.log(1 - reached[:, None]),
-                    )
+            z = dot(row.aim, y[:, None]) + row.lead
+            log_chance = (row.log_share + torch.special.log_ndtr(z)).logsumexp(1)
+            log_gain = row.log_share - (z * z + math.log(2 * math.pi)) / 2
+            if reached is not None:
+                missed = torch.log1p(-reached[:, None])
+                log_gain = (log_gain + missed[:, None]).masked_fill(
+                    log_chance[:, None] > 0, -math.inf
+                )
+                log_chance = reached[:, None].log().logaddexp(missed + log_chance.clamp(max=0))
             value = value + log_chance
-            slope = slope + (log_gain - log_chance).exp()[..., None] * row.aim
+            slope = slope + ((log_gain - log_chance[:, None]).exp()[..., None] * row.aim).sum(1)
         if value.shape[1] == 1:
             return value[:, 0], slope[:, 0]
         return value.logsumexp(1), (value.softmax(1)[..., None] * slope).sum(1)
@@ -166,7 +163,7 @@ class MeshGuide(ValueGuide):
         super().__init__(chain)
         model, self.last = chain.model, mesh.points - 1
         self.low, self.spacing = mesh.x[0].to(model.dtype), mesh.spacing.to(model.dtype)
-        self.strides = mesh.points ** torch.arange(model.dim - 1, -1, -1, device=model.device)
+        self.strides = mesh.strides
         members = torch.arange(model.batch.numel(), device=model.device)
         self.offsets = members.view(model.batch) * mesh.size
 

@@ -86,12 +86,12 @@ class Particles(Method):
         with torch.no_grad():
             if isinstance(self.guide, str):
                 trial = functools.partial(attempt, seed=derive_seed(seed, 4))
-                plan = pilot.choose(trial, model, self.n, settings)
+                plan, hint = pilot.choose(trial, model, self.n, settings)
             else:
-                plan = pilot.given_plan(self.guide)
+                plan, hint = pilot.given_plan(self.guide), None
             dt, n = settings.dt or 0.0, self.n or 0
             if not fixed:
-                run, bias = refine(functools.partial(attempt, plan), model, self.n, settings)
+                run, bias = refine(functools.partial(attempt, plan), model, self.n, hint, settings)
                 dt, n = run.rollout.chain.dt, run.rollout.n
         if fixed or model.differentiable:
             run = attempt(plan, dt, n)

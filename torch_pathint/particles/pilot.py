@@ -1,7 +1,8 @@
 """The choice of guide: build the candidates, and let short runs judge them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,12 +26,13 @@ from torch_pathint.posterior import Posterior, Settings
 
 PILOT_N = 1024
 MAX_MODES = 8
-TARGET_TIMES = 12  # at which a path may reach an event
+_ARRIVALS = [1, 0.7, 0.45, 0.25, 0.1]  # shares of the span after which a set might be reached
 _AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
 _GUIDE_NUMBERS = 2**22  # steps x batch x d^2
 _GUIDED_COST = 2.0  # of a step, relative to an unguided one
 _UNSUITED = (UnsupportedProblemError, ConvergenceError, NonFiniteError, ExtinctionError)
 
+Trial = tuple[Plan | None, Run]
 Attempt = Callable[[Plan | None, float, int], Run]
 
 
@@ -55,13 +57,18 @@ def _paths(post: Posterior) -> Tensor:
     return torch.stack([mode.x for mode in post.modes[:MAX_MODES]], 1).detach().double()
 
 
-def choose(attempt: Attempt, model: Model, n: int | None, settings: Settings) -> Plan | None:
-    """The guide, or none, that gives the least variance for the work."""
-    dt, size = settings.dt or model.span / 64, min(PILOT_N, n or PILOT_N)
-    runs: list[tuple[Plan | None, Run]] = []
+def choose(
+    attempt: Attempt, model: Model, n: int | None, settings: Settings
+) -> tuple[Plan | None, float | None]:
+    """The guide, or none, that gives the least variance for the work; and a step that suits it.
+
+    A guide's variance falls with the step, so the trial is repeated on finer grids while that pays.
+    """
+    dt, size = settings.dt or model.first_step(64), min(PILOT_N, n or PILOT_N)
+    plain: list[Trial] = []
     for _ in range(1 if settings.dt else 8):
         try:
-            runs = [(None, attempt(None, dt, size))]
+            plain = [(None, attempt(None, dt, size))]
         except DivergenceError:
             dt = settings.dt or dt / 4
             continue
@@ -72,39 +79,53 @@ def choose(attempt: Attempt, model: Model, n: int | None, settings: Settings) ->
     def suffices(run: Run, count: int) -> bool:
         return bool((run.reliable & (run.variance * size <= count * settings.tol**2)).all())
 
-    if runs and suffices(runs[0][1], n or _AFFORDABLE):
-        return None
-    for plan in _candidates(Chain(model, dt, settings.scheme), settings):
-        with contextlib.suppress(*_UNSUITED):
-            runs.append((plan, attempt(plan, dt, size)))
-            if isinstance(plan, OnMesh) and runs[-1][1].reliable.all():
-                break  # a grid sees every route, so nothing else can do better
+    if plain and suffices(plain[0][1], n or _AFFORDABLE):
+        return None, None
+    plans, best = _candidates(Chain(model, dt, settings.scheme), settings), plain
+    for _ in range(1 if settings.dt else 3):
+        trials = []
+        for plan in plans:
+            with contextlib.suppress(*_UNSUITED):
+                trials.append((plan, attempt(plan, dt, size)))
+        best = _ranked([*best, *trials])
+        if trials and (suffices(best[0][1], 4 * _AFFORDABLE) or model.grid(dt).steps > 4096):
+            break
+        dt = float(model.grid(dt).lengths.max()) / 4
+    if not best or best[0][0] is None:
+        return None, None
+    return best[0][0], best[0][1].rollout.chain.dt
 
-    def cost(candidate: tuple[Plan | None, Run]) -> tuple[bool, float]:
-        plan, run = candidate
+
+def _ranked(trials: list[Trial]) -> list[Trial]:
+    def cost(trial: Trial) -> tuple[bool, bool, float]:
+        plan, run = trial
         # A guide that misses some of the routes has a low log Z behind a small variance.
-        refuted = any(
-            (
-                other.reliable
-                & (other.log_z - run.log_z > 5 * (run.variance + other.variance).sqrt() + 0.02)
-            ).any()
-            for _, other in runs
+        gaps = (
+            other.reliable
+            & (other.log_z - run.log_z > 5 * (run.variance + other.variance).sqrt() + 0.02)
+            for _, other in trials
+            if other.rollout.chain.dt == run.rollout.chain.dt
         )
-        return refuted, float(run.variance.max()) * (1 if plan is None else _GUIDED_COST)
+        work = 1 if plan is None else _GUIDED_COST
+        return (
+            any(gap.any() for gap in gaps),
+            not run.reliable.all(),
+            float(run.variance.max()) * work,
+        )
 
-    return min(runs, key=cost)[0] if runs else None
+    return sorted(trials, key=cost)
 
 
-def _candidates(chain: Chain, settings: Settings) -> Iterator[Plan]:
+def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
     model = Model(chain.model.problem)
     rough = replace(settings, dt=model.period, scheme=None, tol=0.05, compile=False)
-    if model.dim == 1 and not model.linear:
+    if model.dim == 1 and not (model.linear or model.weight_jumps):
         with contextlib.suppress(*_UNSUITED):
             found = Grid(max_work=3e9).run(model, rough)
             if found.trouble is None and (plan := given_plan(found)) is not None:
-                yield plan
+                return [plan]  # a grid sees every route, so nothing else can do better
     if chain.grid.steps * model.origin.numel() * model.dim > _GUIDE_NUMBERS:
-        return
+        return []
     rough = replace(rough, tol=1.0)
     plan = Around(chain.grid.times[:1], model.origin.double()[None, None])
     with contextlib.suppress(*_UNSUITED):
@@ -113,9 +134,7 @@ def _candidates(chain: Chain, settings: Settings) -> Iterator[Plan]:
         elif not model.linear:
             found = Gaussian("mode", halvings=0).run(model, rough)
             plan = Around(found.times, _paths(found))
-    yield plan
-    if not model.linear and model.event is None:
-        yield plan.refined(chain)
+    return [plan] if model.linear or model.event else [plan, plan.refined(chain)]
 
 
 def _instantons(chain: Chain, settings: Settings) -> Around:
@@ -124,14 +143,14 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
     assert problem.event is not None and model.event is not None
     g, t0 = problem.event.g, times[0].to(model.device)
     gap = model.event(t0, model.origin[None])[0].abs().clamp(min=1e-3)
-    count = 1 if model.reach is None else TARGET_TIMES
-    ends = times[torch.linspace(0, chain.grid.steps, count + 1).ceil().long()[1:]].unique()
+    fractions = [1.0] if model.reach is None else _ARRIVALS
+    ends = dict.fromkeys(float(times[math.ceil(f * chain.grid.steps)]) for f in fractions)
 
     def pull(x: Tensor) -> Tensor:
         return 5e3 * (g(x).reshape(x.shape[:-1]) / gap).clamp(max=0) ** 2
 
-    paths, targets, actions = [], [], []
-    for end in ends.tolist():
+    paths, targets, least = [], [], torch.full_like(gap, torch.inf)
+    for end in ends:
         seen = problem.observations
         early = problem.replace(
             event=None,
@@ -141,12 +160,10 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
         )
         with contextlib.suppress(*_UNSUITED):
             found = Gaussian("mode", halvings=0).run(Model(early), settings)
-            paths.append(at_times(found.times, _paths(found), times))
-            targets += [end] * paths[-1].shape[1]
-            actions += [mode.action for mode in found.modes[:MAX_MODES]]
+            if (found.mode.action < least - 1).any():  # else the later path will serve
+                paths.append(at_times(found.times, _paths(found), times))
+                targets += [end] * paths[-1].shape[1]
+                least = least.minimum(found.mode.action)
     if not paths:
         raise ConvergenceError("No path into the event's set was found")
-    # Arrivals far less likely than the best would only cost time.
-    excess = torch.stack(actions) - torch.stack(actions).amin(0)
-    keep = (excess.reshape(len(excess), -1) < 12).any(1).cpu()
-    return Around(times, torch.cat(paths, 1)[:, keep], targets=times.new_tensor(targets)[keep])
+    return Around(times, torch.cat(paths, 1), targets=times.new_tensor(targets))

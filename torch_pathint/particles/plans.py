@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,9 @@ from torch_pathint.chain import Chain
 from torch_pathint.gaussian.surrogate import Surrogate
 from torch_pathint.grid.mesh import Box, Mesh
 from torch_pathint.grid.sweeps import Sweeps
-from torch_pathint.numerics.derivatives import linearise
-from torch_pathint.numerics.matrices import dot, mv, negative_part, symmetric
+from torch_pathint.numerics.matrices import negative_part, symmetric
 from torch_pathint.numerics.scan import each
+from torch_pathint.particles.chances import chances
 from torch_pathint.particles.guides import (
     Guide,
     MeshGuide,
@@ -22,8 +23,6 @@ from torch_pathint.particles.guides import (
     Quadratics,
     Samples,
 )
-
-_HOPELESS = -1e4  # standard deviations: the lead of a target whose time has passed
 
 
 class Plan(ABC):
@@ -81,51 +80,19 @@ class Around(Plan):
         level, future, node = found.levels, found.chain.future, found.node_weight
         curvature = future.curvature + node.curvature
         scale = guide.scales(found.mean[:, 0], curvature[:, 0])
-        aim, lead, step_aim, step_lead = self._chances(chain, found)
-        leaving = Quadratics(found.mean, level, *future, scale, aim, lead)
-        arriving = Quadratics(
-            found.mean,
-            level + found.node_level,
-            future.slope + node.slope,
-            curvature,
-            scale,
-            step_aim,
-            step_lead,
-        )
-        guide.leaving, guide.arriving = (
-            each(
-                lambda field: field.to(dtype),
-                table._replace(level=table.level - table.level.amax(1, True)),
-            )
-            for table in (leaving, arriving)
-        )
-        return guide
+        odds: tuple[Any, Any] = ((level, level, level),) * 2  # unused without an event
+        if chain.model.event is not None:
+            ends = chain.grid.times[-1:].expand(found.mean.shape[1])
+            odds = chances(chain, found, ends if self.targets is None else self.targets)
+        before = level + found.node_level, future.slope + node.slope, curvature
 
-    def _chances(self, chain: Chain, found: Surrogate) -> tuple[Tensor, ...]:
-        """`aim` and `lead` given the state at each node, and given the mean of the step into it."""
-        event, mean = chain.model.event, found.mean
-        if event is None:
-            return (mean, mean[..., 0]) * 2
-        times = (
-            chain.grid.times[-1:].expand(mean.shape[1]) if self.targets is None else self.targets
-        )
-        target = chain.grid.nodes(times).to(mean.device).view(-1, *[1] * (mean.ndim - 3))
-        g, normal = linearise(lambda x: event(chain.times[0, 0], x)[..., None], mean)
-        step, rows = found.chain.smoothed, []
-        aim, lead, variance = 0 * mean[0], 0 * mean[0, ..., 0], 0 * mean[0, ..., 0]
-        for k in range(chain.grid.steps, -1, -1):
-            aim = torch.where((target == k)[..., None], normal[k, ..., 0, :], aim)
-            lead = torch.where(target == k, g[k, ..., 0], lead)
-            wider = variance + dot(aim, mv(step.noise[k], aim))
-            row = []
-            for spread, active in ((variance, target > k), (wider, target >= k)):
-                sd, active = spread.sqrt(), active & (spread > 0)
-                row += [torch.where(active[..., None], aim / sd[..., None], 0)]
-                row += [torch.where(active, lead / sd, _HOPELESS)]
-            rows.append(row)
-            lead, variance = lead + dot(aim, step.offset[k]), wider
-            aim = mv(step.transition[k].mT, aim)
-        return tuple(torch.stack(field) for field in zip(*rows[::-1], strict=True))
+        def table(level: Tensor, *fields: Tensor) -> Quadratics:
+            level = level - level.amax(1, keepdim=True)
+            return Quadratics(*(field.to(dtype) for field in (found.mean, level, *fields)))
+
+        guide.leaving = table(level, *future, scale, *odds[0])
+        guide.arriving = table(*before, scale, *odds[1])
+        return guide
 
 
 @dataclass(frozen=True, repr=False)

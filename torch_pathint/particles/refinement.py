@@ -13,61 +13,81 @@ from torch_pathint.particles.history import Filter
 from torch_pathint.particles.smc import Run
 from torch_pathint.posterior import Settings
 
-FIRST_N = 2**14
+FEWEST = 2**14  # in a final run, so that moments are good to about 1% of the spread
+EXPLORING = 2**11  # while a guided run looks for its step
 FIRST_STEPS = 16
 MAX_STEPS = 2**17  # beyond those that the observations force
 MAX_STATE = 2**22  # particles x batch x coordinates
-MAX_WORK = 4 * 10**9  # the same, times steps
+MAX_WORK = 4 * 10**9  # the same, times plain steps
 
 
 def refine(
-    attempt: Callable[[float, int], Run], model: Model, given: int | None, settings: Settings
+    attempt: Callable[[float, int], Run],
+    model: Model,
+    given: int | None,
+    hint: float | None,
+    settings: Settings,
 ) -> tuple[Run, Tensor]:
     """A run that meets `tol` or the work limit, and the bias in log Z that its step leaves.
 
     The bias is read from a second run on a coarser grid. Where that bias, or the like for the
-    moments, stands clear of the noise and matters, the step shrinks. Otherwise n grows.
+    moments, stands clear of the noise and matters, the step shrinks. Otherwise n grows. `hint` is a
+    step at which the guide is known to work.
     """
     tol, size = settings.tol, model.origin.numel()
-    n = given or max(256, min(FIRST_N, MAX_STATE // (4 * size)))
-    coarse_dt = settings.dt or model.span / FIRST_STEPS
-    compare = settings.dt is None and not _exact(model)
-    fine = None
+    fewest = given or max(256, min(FEWEST, MAX_STATE // (4 * size)))
+    n = fewest if given or hint is None else min(fewest, EXPLORING)
+    coarse_dt = settings.dt or hint or model.first_step(FIRST_STEPS)
+    compare = settings.dt is None and not (_exact(model) and (hint is None or model.linear))
+    cost = 1 if hint is None else 5 if model.event is None else 25  # of a step, beside a plain one
+    coarse: Run | None = None
     while True:
         dt, ratio = _finer(model, coarse_dt, settings.scheme) if compare else (coarse_dt, 1.0)
-        steps = model.grid(dt).steps
-        spare = MAX_WORK / (n * size * steps)
-        may_shrink = compare and model.span / dt < MAX_STEPS and (spare >= 4 or not given)
-        bias, too_coarse = torch.zeros(()), False
+        spare = MAX_WORK / (cost * n * size * model.grid(dt).steps)
+        may_shrink = compare and model.span / dt < MAX_STEPS
+        may_shrink = may_shrink and (spare >= 4 or (not given and n > EXPLORING))
         try:
-            if compare:
-                reuse = fine is not None and (fine.rollout.chain.dt, fine.rollout.n) == (
-                    coarse_dt,
-                    n,
-                )
-                coarse = fine if fine is not None and reuse else attempt(coarse_dt, n)
+            if compare and (coarse is None or (coarse.rollout.n < n and _noisy(coarse, tol))):
+                coarse = attempt(coarse_dt, n)
             fine = attempt(dt, n)
         except DivergenceError:
             if not may_shrink:
                 raise
-            coarse_dt = dt
+            coarse, coarse_dt = None, dt
             continue
-        if compare:
-            bias = (coarse.log_z - fine.log_z).double() / (ratio - 1)
-            noise = (coarse.variance + fine.variance).sqrt() / (ratio - 1)
-            shift, shift_noise = (value / (ratio - 1) for value in _moment_shift(coarse, fine))
-            too_coarse = _clear(bias * fine.reliable, noise, tol / 2) or _clear(
-                shift * fine.reliable[..., None], shift_noise, tol
-            )
-        if too_coarse and may_shrink:
-            coarse_dt, n = dt, n if spare >= 4 else n // 4
+        bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
+        if coarse is not None and may_shrink and _too_coarse(coarse, fine, ratio, tol):
+            coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
             continue
         excess = float(((fine.variance + bias.square()) / tol**2).max())
-        wanted = min(16.0, max(2.0, 1.3 * excess)) if fine.reliable.all() else 16.0
-        growth = min(wanted, spare, MAX_STATE / (n * size))
-        if given or (excess <= 1 and fine.reliable.all()) or growth < 1.5:
+        if given or (excess <= 1 and fine.reliable.all() and n >= fewest):
             return fine, bias
-        n = 1024 * math.ceil(n * growth / 1024)
+        wanted = min(16.0, max(2.0, 1.3 * excess)) if fine.reliable.all() else 16.0
+        growth = min(max(wanted, fewest / n), spare, MAX_STATE / (n * size))
+        if growth < 1.5:
+            return fine, bias
+        n = 256 * math.ceil(n * growth / 256)
+
+
+def _noisy(run: Run, tol: float) -> bool:
+    return bool(((run.variance > tol**2) | ~run.reliable).any())
+
+
+def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
+    """Whether two runs, whose biases are in the given ratio, call for a shorter step."""
+    # A guide follows psi better in shorter steps, which can pay for themselves.
+    costs = [run.variance.max() * run.rollout.n * run.rollout.grid.steps for run in (coarse, fine)]
+    if fine.rollout.guide is not None and _noisy(fine, tol) and costs[1] < costs[0]:
+        return True
+    gap, noise = (
+        (coarse.log_z - fine.log_z) * fine.reliable,
+        (coarse.variance + fine.variance).sqrt(),
+    )
+    shift, shift_noise = _moment_shift(coarse, fine)
+    limit = tol * (ratio - 1)
+    return _clear(gap, noise, limit / 2) or _clear(
+        shift * fine.reliable[..., None], shift_noise, limit
+    )
 
 
 def _exact(model: Model) -> bool:

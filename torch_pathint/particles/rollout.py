@@ -66,8 +66,9 @@ class Rollout:
         self.noise = source(derive_seed(seed, 0), shape, model.origin)
         self.kernel = Kernel(advance, compile, fuse=True)
         self.checkpoints = work >= CHECKPOINT_FROM and model.differentiable
-        self.score = Score(chain)
-        self.scored = self.score.needed and model.differentiable
+        self.score = None
+        if model.differentiable and (score := Score(chain)).needed:
+            self.score = score
         self.still = set((self.grid.lengths == 0).nonzero()[:, 0].tolist())
 
     @functools.cached_property
@@ -127,13 +128,12 @@ class Rollout:
         return moved, weighed
 
     def _run(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
-        scored = self.scored and torch.is_grad_enabled()
         while first < last:
-            unrolled = self.kernel.compiled and not scored and last - first >= UNROLL
+            unrolled = self.kernel.compiled and not self.score and last - first >= UNROLL
             steps = UNROLL if unrolled else 1
             times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
             table = self.guide and rows(self.guide.arriving, slice(first + 1, first + 1 + steps))
-            if scored:
+            if self.score:
                 steered, log_ratio = self._steered(first, x)
                 x, gained = self.score.step(first, x, steered)
                 log_weights = log_weights + log_ratio + gained

@@ -21,18 +21,18 @@ class Score:
 
     def __init__(self, chain: Chain) -> None:
         self.chain, model, grid = chain, chain.model, chain.grid
-        moves = [part.traits.jumps for part in (model.drift, model.diffusion) if part is not None]
-        stepwise = model.reach is not None and (
-            model.period is not None or model.reach.traits.jumps
+        moves = (term.discontinuous() for term in (model.drift, model.diffusion.term) if term)
+        anywhere = (
+            (model.potential is not None and model.potential.traits.jumps)
+            or (model.reach is not None and (model.period is not None or model.reach.traits.jumps))
+            or (model.record is not None and model.record.discontinuous() and model.full_rank)
+            or (any(moves) and model.full_rank)
         )
-        self.needed = model.weight_jumps or stepwise or (any(moves) and model.full_rank)
-        if not self.needed:
-            return
-        if any(moves) or stepwise or (model.potential is not None and model.potential.traits.jumps):
-            walls = grid.times
-        else:
-            seen = model.likelihood is not None and model.likelihood.traits.jumps
+        self.needed = anywhere or model.weight_jumps
+        walls, seen = grid.times, model.likelihood is not None and model.likelihood.traits.jumps
+        if not anywhere:
             walls = torch.cat([grid.times[grid.observed if seen else []], grid.times[-1:]])
+        self.blocked = seen and bool(walls[0] == grid.times[0]) and bool(model.start.cov.any())
         remaining = walls[torch.searchsorted(walls, grid.times[1:])] - grid.times[:-1]
         self.shares = (grid.lengths / remaining).tolist()
 
@@ -55,11 +55,11 @@ class Score:
 
     def guard(self, log_z: Tensor) -> Tensor:
         """log Z, refusing the derivatives that would be wrong."""
-        if not (self.needed and log_z.requires_grad):
-            return log_z
-        if self.chain.model.full_rank or not any(
-            term.discontinuous() for term in self.chain.model.weights
-        ):
-            return refuse_gradient(log_z, 2, "A model that compares x has only first derivatives")
-        reason = "The gradient through a jump in x needs noise on every coordinate; smooth the jump"
-        return refuse_gradient(log_z, 1, reason)
+        model = self.chain.model
+        if (self.blocked or not model.full_rank) and any(t.discontinuous() for t in model.weights):
+            reason = (
+                "The gradient through a jump in x needs noise on every coordinate, at all times "
+                "before it. Smooth the jump"
+            )
+            return refuse_gradient(log_z, 1, reason)
+        return refuse_gradient(log_z, 2, "A model that compares x has only first derivatives")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,10 +58,20 @@ def simulate(
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")
     rollout = Rollout(Chain(model, dt, scheme), n, seed, compile)
-    nodes = rollout.grid.nodes(rollout.times).tolist()
     remedy = "Ask for fewer `times` or particles, or `record` only what you need."
     check_size("The stored states", rollout.stored, remedy)
 
+    # A score takes the gradient out of the paths, so it gets a run of its own, for log Z alone.
+    score, rollout.score = rollout.score, None
+    run = _run(rollout, annihilate, progress)
+    if score is None or not (model.weights or model.likelihood):
+        return run
+    scored = Rollout(rollout.chain, n, seed, compile)
+    return replace(run, log_z=score.guard(_run(scored, annihilate, progress).log_z))
+
+
+def _run(rollout: Rollout, annihilate: bool, progress: bool | None) -> Simulation:
+    n, seed, nodes = rollout.n, rollout.seed, rollout.grid.nodes(rollout.times).tolist()
     x, running = rollout.start()  # the potential's share of the log-weights
     pointwise = torch.zeros_like(running)  # that of the observations and the terminal cost
     if annihilate:
@@ -90,5 +100,4 @@ def simulate(
         log_z = log_z.detach() + (smooth - smooth.detach()).nan_to_num()
     error = (final.detach().softmax(0) - 1 / n).square().sum(0).sqrt().nan_to_num(math.inf)
     paths, weights = map(torch.stack, zip(*(kept[node] for node in nodes), strict=True))
-    log_z = rollout.score.guard(log_z)
     return Simulation(rollout.times, paths, weights, log_z, error, rollout.kernel.compiled)
