@@ -88,7 +88,12 @@ CASES = {
     "F": Case(known.f, -13.843268, {2.0: (1.140406, 0.330595)}, gaussian=False),
     "G": Case(known.g, -1.22176, gaussian=False),
     "H": Case(known.h, -641.585578, out_of_reach={"unguided"}),
-    "outlier": Case(lambda: watched([1.0], [100.0]), -2501.265512, refused_by={"Grid"}, out_of_reach={"unguided"}),
+    "outlier": Case(
+        lambda: watched([1.0], [100.0]),
+        -2501.265512,
+        refused_by={"Grid"},
+        out_of_reach={"unguided"},
+    ),
     "terminal wall": Case(
         lambda: brownian(terminal=lambda x: torch.where(x[..., 0] < 0, INF, 0.0)),
         math.log(0.5),

@@ -61,7 +61,6 @@ def half_missing(function):
         ("`dt` must be a positive", lambda: tp.solve(plane(), dt=0)),
         ("`tol` must be a positive", lambda: tp.solve(plane(), tol=-1)),
         ("`scheme` must be one of", lambda: tp.solve(plane(), scheme="rk4")),
-        ('use `scheme="euler"`', lambda: tp.simulate(known.f(), 1, dt=1, scheme="heun")),
         ("`method` must be", lambda: tp.solve(plane(), tp.Kalman)),
         ("`estimate` must be one of", lambda: tp.Gaussian("best")),
         ("`n` must be a whole number", lambda: tp.Particles(0)),

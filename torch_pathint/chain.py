@@ -16,15 +16,11 @@ OVERSHOOT = 0.4622
 
 
 def resolve_scheme(model: Model, scheme: str | None) -> str:
-    """The scheme for simulation: Heun's where the noise is additive, and Euler's elsewhere."""
+    """The scheme for simulation: Heun's, except for a map or a weight that jumps."""
     one_of("scheme", scheme, (None, "euler", "heun"))
-    additive = model.diffusion.traits.degree == 0 and model.period is None
-    if scheme == "heun" and not additive:
-        raise ValueError(
-            '`scheme="heun"` needs continuous time and noise that does not depend on x; '
-            'use `scheme="euler"`'
-        )
-    return scheme or ("heun" if additive and not model.weight_jumps else "euler")
+    if scheme == "heun" and model.period is not None:
+        raise ValueError('A map has no `scheme="heun"`; leave out `scheme`')
+    return scheme or ("euler" if model.period or model.weight_jumps else "heun")
 
 
 def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
@@ -46,14 +42,16 @@ class Chain:
     """A model on a time grid.
 
     "euler" is the papers' chain: Euler-Maruyama, with V at the end of each step. "heun" averages
-    drift and potential over both ends of the step, and has weak order two for additive noise.
+    drift and potential over both ends of the step, which gives weak order two if the noise is
+    additive, and otherwise a smaller error of first order.
     """
 
     def __init__(self, model: Model, dt: float, scheme: str | None) -> None:
         self.model, self.dt, self.grid = model, dt, model.grid(dt)
         self.scheme = resolve_scheme(model, scheme)
         self.euler = self.scheme == "euler"
-        self.order = 1 if self.euler or model.weight_jumps or model.reach else 2
+        rough = model.weight_jumps or model.reach or model.diffusion.traits.degree > 0
+        self.order = 1 if self.euler or rough else 2
         self.times = step_times(model, self.grid, self.euler)
         walls = model.potential is not None and model.potential.traits.jumps
         self.overshoot = walls and scheme is None and model.period is None

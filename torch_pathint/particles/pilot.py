@@ -30,6 +30,7 @@ _ARRIVALS = [1, 0.7, 0.45, 0.25, 0.1]  # shares of the span after which a set mi
 _AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
 _GUIDE_NUMBERS = 2**22  # steps x batch x d^2
 _GUIDED_COST = 2.0  # of a step, relative to an unguided one
+_UNSEEN_TAILS = 2.0  # by which a short run may understate the variance of a firm Gaussian guide
 _UNSUITED = (UnsupportedProblemError, ConvergenceError, NonFiniteError, ExtinctionError)
 
 Trial = tuple[Plan | None, Run]
@@ -107,6 +108,8 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
             if other.rollout.chain.dt == run.rollout.chain.dt
         )
         work = 1 if plan is None else _GUIDED_COST
+        if isinstance(plan, Around) and plan.firmness == 1:
+            work *= _UNSEEN_TAILS
         return (
             any(gap.any() for gap in gaps),
             not run.reliable.all(),
@@ -134,7 +137,10 @@ def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
         elif not model.linear:
             found = Gaussian("mode", halvings=0).run(model, rough)
             plan = Around(found.times, _paths(found))
-    return [plan] if model.linear or model.event else [plan, plan.refined(chain)]
+    if model.linear or model.event:
+        return [plan]
+    refined = plan.refined(chain)
+    return [plan, refined, replace(refined, firmness=0.75)]
 
 
 def _instantons(chain: Chain, settings: Settings) -> Around:

@@ -51,6 +51,7 @@ class Around(Plan):
     mean: Tensor  # (K, R, *batch, d)
     cov: Tensor | None = None
     targets: Tensor | None = None  # (R,): when each path meets the event
+    firmness: float = 1.0  # below 1, psi is widened, which guards against its tails being heavy
 
     def __repr__(self) -> str:
         count = self.mean.shape[1]
@@ -78,7 +79,8 @@ class Around(Plan):
     def guide(self, chain: Chain) -> Guide:
         found, guide, dtype = self._surrogate(chain), MixtureGuide(chain), chain.model.dtype
         level, future, node = found.levels, found.chain.future, found.node_weight
-        curvature = future.curvature + node.curvature
+        curvature = self.firmness * (future.curvature + node.curvature)
+        future = future._replace(curvature=self.firmness * future.curvature)
         scale = guide.scales(found.mean[:, 0], curvature[:, 0])
         odds: tuple[Any, Any] = ((level, level, level),) * 2  # unused without an event
         if chain.model.event is not None:
