@@ -16,9 +16,11 @@ lint: .venv/test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/bench
+bench: .venv/bench .venv/particles
 	$(BIN)/python -m experiments.benchmarks.simulation
 	$(BIN)/python -m experiments.benchmarks.modes
+	$(BIN)/python -m experiments.benchmarks.log_z --particles-python .venv/particles/bin/python
+	$(BIN)/python -m experiments.benchmarks.scaling
 	$(BIN)/python -m experiments.large_simulation
 
 # Installs the package and one extra, at the tested versions.
@@ -26,3 +28,8 @@ bench: .venv/bench
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(@F)]"
 	touch $@
+
+# This peer needs NumPy 1, which JAX does not accept.
+.venv/particles:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet particles==0.4

@@ -43,6 +43,7 @@ def differences(function, theta, step=1e-4):
         tp.Gaussian("laplace", "shooting", starts=1),
         tp.Gaussian("corrected", "shooting", starts=1),
         tp.Kalman(),
+        tp.Grid(24, [(-1.5, 3), (-3.5, 2.5)]),
         tp.Particles(500, None, threshold=0),
     ],
     ids=str,
@@ -168,3 +169,11 @@ def test_compiled_gradient():
     exact = tp.solve(tp.systems.harmonic(rate, start=start)).log_z
     found, exact = (torch.autograd.grad(log_z, [start, rate]) for log_z in (run.log_z, exact))
     torch.testing.assert_close(found, exact, rtol=0.02, atol=0)
+
+
+def test_simulated_paths_keep_their_gradient_beside_a_wall():
+    start = vector(0.0).requires_grad_()
+    problem = brownian(terminal=lambda x: torch.where(x < 0, math.inf, 0)).replace(start=start)
+    run = tp.simulate(problem, 20_000, dt=0.1, seed=0)
+    assert torch.autograd.grad(run.paths[-1].mean(), start)[0] == pytest.approx(1)
+    assert torch.autograd.grad(run.log_z, start)[0] == pytest.approx(0.797885, abs=0.03)

@@ -1,7 +1,6 @@
 import copy
 import math
 
-import known
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,6 +60,8 @@ def half_missing(function):
         ("`dt` must be a positive", lambda: tp.solve(plane(), dt=0)),
         ("`tol` must be a positive", lambda: tp.solve(plane(), tol=-1)),
         ("`scheme` must be one of", lambda: tp.solve(plane(), scheme="rk4")),
+        ("in place", lambda: tp.solve(plane(drift=lambda t, x: x.neg_()))),
+        ("`event` must be", lambda: plane(event=lambda x: x)),
         ("`method` must be", lambda: tp.solve(plane(), tp.Kalman)),
         ("`estimate` must be one of", lambda: tp.Gaussian("best")),
         ("`n` must be a whole number", lambda: tp.Particles(0)),
@@ -240,3 +241,30 @@ def test_inference_mode(method):
     with torch.inference_mode():
         post = tp.solve(watched([1.0], [1.0]).replace(drift=drift), method, seed=0)
         assert post.mean[-1] == pytest.approx(0.5, abs=0.3)
+
+
+@pytest.mark.parametrize("dt", [1, 0.1])
+def test_a_map_reads_each_input_once(dt):
+    signal = tp.Signal(torch.arange(100) * dt, np.arange(100))  # float32 times, so rounded
+    problem = tp.Problem.from_step(lambda t, x: x + signal(t), 0, 0, (0, 100 * dt), dt=dt)
+    assert tp.solve(problem).mean[-1] == pytest.approx(4950)
+
+
+def test_mixture_start():
+    law = torch.distributions
+    prior = law.MixtureSameFamily(law.Categorical(vector(0.3, 0.7)), law.Normal(vector(-2, 2), 1))
+    post = tp.solve(watched([1.0], [2.0]).replace(start=prior))
+    assert post.log_z.exp() == pytest.approx(
+        (0.3 * math.exp(-16 / 6) + 0.7) / (6 * math.pi) ** 0.5, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("method", [tp.Kalman(), tp.Gaussian()], ids=str)
+def test_noise_that_changes_quickly(method):
+    problem = brownian(10.0, diffusion=lambda t, x: (-100 * t).exp())
+    assert tp.solve(problem, method).cov[-1] == pytest.approx(0.005, rel=0.01)
+
+
+def test_recorded_indicator_of_a_gaussian():
+    post = tp.solve(brownian(), times=[1], record=lambda t, x: x > 0.5)
+    assert post.mean == pytest.approx(0.308538, abs=1e-3)

@@ -152,7 +152,12 @@ def in_place(t, x):
     ("function", "degree", "jumps", "timed"),
     [
         (lambda t, x: torch.ones_like(x) / 2, 0, False, False),
-        (lambda t, x: torch.nn.Linear(2, 2)(x).roll(1, -1) * t.sin(), 1, False, True),
+        (
+            lambda t, x: torch.nn.functional.linear(x, torch.eye(2), x[0]).roll(1, -1) * t.sin(),
+            1,
+            False,
+            True,
+        ),
         (lambda t, x: torch.einsum("...i,...i", x, x) / 3, 2, False, False),
         (lambda t, x: torch.distributions.Normal(x, 2.0).log_prob(torch.ones(2)), 2, False, False),
         (in_place, 2, False, False),

@@ -105,7 +105,7 @@ class Chain:
         return torch.cat([moved, reached[..., None]], -1), killed
 
     def _crossing(self, t: Tensor, x: Tensor, moved: Tensor, amplitude: Tensor) -> Tensor:
-        """The chance that a step touches the set: exp(-2 g g' / variance), as for a Brownian bridge."""
+        """The chance that a step touches the set: a Brownian bridge's exp(-2 g g' / variance)."""
         g, diffusion = self.model.reach, self.model.diffusion
         assert g is not None
         before, pull_back = torch.func.vjp(lambda x: g(t, x), x)[:2]

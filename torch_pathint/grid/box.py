@@ -34,7 +34,7 @@ def first_box(model: Model, dt: float) -> Box:
 
 
 def _profiles(sweeps: Sweeps) -> Tensor:
-    """For each axis, `(d, points)`: the most mass that any time and batch member puts on a slice."""
+    """The most mass that any time and batch member puts on each slice, `(d, points)`."""
     mesh, found = sweeps.mesh, []
     for masses, weight in ((sweeps.past * sweeps.future, 1), (sweeps.past, _FILTER_WEIGHT)):
         masses = masses.abs().flatten(0, 1)

@@ -93,8 +93,11 @@ def field(smoother: Smoother, filtered: Filter, sweeps: Sweeps, picks: Tensor) -
         values = values.expand(-1, model.batch.numel(), -1)
         return values.reshape(len(picks), *model.batch, *mesh.shape).to(model.dtype)
 
-    densities = (
-        shaped(law.masses.clamp(min=0) / mesh.spacing.prod()) for law in (smoother, filtered)
-    )
+    smooth, past = (law.masses.clamp(min=0) / mesh.spacing.prod() for law in (smoother, filtered))
     log_z = sweeps.future[picks].clamp(min=1e-300).log() + sweeps.log_scales[picks]
-    return Field(tuple(axis.to(model.dtype) for axis in mesh.axes), *densities, shaped(log_z))
+    return Field(
+        tuple(axis.to(model.dtype) for axis in mesh.axes),
+        shaped(smooth),
+        shaped(past),
+        shaped(log_z),
+    )

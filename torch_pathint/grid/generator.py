@@ -48,7 +48,7 @@ def coefficients(mesh: Mesh, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _stencils(d: int, mixed: bool) -> tuple[tuple[tuple[int, ...], ...], Tensor]:
     """The offsets, and a matrix that takes the terms listed in `Generator` to their weights."""
     units = torch.eye(d, dtype=torch.long)
-    terms = [[(unit, 1, stencil)] for stencil in (_FIRST, _UPWIND, _SECOND) for unit in units]
+    terms = [[(unit, 1.0, stencil)] for stencil in (_FIRST, _UPWIND, _SECOND) for unit in units]
     for a, b in itertools.combinations(units, 2) if mixed else ():
         terms.append([(a + b, 0.5, _SECOND), (a - b, -0.5, _SECOND)])  # from the two diagonals
     weights = defaultdict(lambda: [0.0] * (len(terms) + 1), {(0,) * d: [0.0] * len(terms) + [-1.0]})

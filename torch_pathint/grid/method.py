@@ -134,8 +134,8 @@ class Grid(Method):
             if (work := work + sweeps.work()) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
                     raise UnsupportedProblemError(
-                        f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} operations, "
-                        f"above `max_work` = {self.max_work:g}. Use `Particles()`"
+                        f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} "
+                        f"operations, above `max_work` = {self.max_work:g}. Use `Particles()`"
                     )
                 return *last, error, False
             searching = self.box is None and not levels

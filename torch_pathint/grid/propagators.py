@@ -98,7 +98,7 @@ class EulerKernel:
         normaliser = log_det(2 * math.pi * nu * dt)
         if not normaliser.isfinite().all():
             raise UnsupportedProblemError(
-                "`Grid` needs noise on every coordinate for a map or an Euler chain. Use `Particles()`"
+                "`Grid` needs noise on every coordinate of a discrete chain. Use `Particles()`"
             )
         y = mesh.x - (mesh.x + b * dt)[:, :, None]
         exponent = (dot(y, mv(inverse(nu * dt)[:, :, None], y)) + normaliser[..., None]) / 2

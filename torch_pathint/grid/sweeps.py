@@ -42,7 +42,7 @@ class Sweeps:
         self._chunk = functools.lru_cache(1)(self._likelihoods)
 
     def work(self) -> float:
-        """About the multiplications that one sweep takes; infinite if it would not fit in memory."""
+        """About the multiplications in one sweep; infinite if it would not fit in memory."""
         size, members, steps = self.mesh.size, self.model.batch.numel(), self.grid.steps
         if len(self.nodes) * members * size > _KEPT_NUMBERS:
             return math.inf
@@ -112,7 +112,7 @@ class Sweeps:
         return found
 
     def log_weight(self, node: int) -> Tensor:
-        """The log-weight `(B, G)` of the observation and terminal cost at a node, up to a constant."""
+        """The log-weight `(B, G)` of a node's observation and terminal cost, up to a constant."""
         zero = torch.zeros_like(self.mesh.x[None, :, 0])
         return sum((weight.log() for weight, _ in self._weights_at(node)), zero)
 

@@ -244,8 +244,8 @@ class Model:
         for term in self.terms:
             if term.traits.opaque:
                 raise UnsupportedProblemError(
-                    f"{method} needs derivatives, but `{term.name}` takes x out of autograd or is random. "
-                    "Write it in torch operations, or use `Particles()`"
+                    f"{method} needs derivatives, but `{term.name}` takes x out of autograd or "
+                    "is random. Write it in torch operations, or use `Particles()`"
                 )
             if term in self.weights and term.discontinuous():
                 raise UnsupportedProblemError(

@@ -170,9 +170,10 @@ class _Reader(TorchFunctionMode):
 def trace(function: Callable[[Tensor, Tensor], Any], t: Tensor, x: Tensor) -> tuple[Any, Traits]:
     """Call `function(t, x)` once, and return its value and what the call showed."""
     t, x = t.clone(), x.detach().clone()
+    versions = t._version, x._version
     with torch.no_grad(), _Watcher(t, x) as watcher, _Reader(watcher):
         value = function(t, x)
-    if t._version or x._version:
+    if (t._version, x._version) != versions:
         raise ValueError("A function must not change `t` or `x` in place; write `x = x - 1`")
     if isinstance(value, Tensor) and value.requires_grad and value not in watcher.made:
         watcher.outside.add(value)

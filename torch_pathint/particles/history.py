@@ -73,7 +73,9 @@ class Filter(_Clouds):
         if len(found) == 1:
             return found[0]
         better = weights[0].square().sum(0) < weights[1].square().sum(0)
-        return torch.where(better.view(*better.shape, *[1] * (found[0].ndim - better.ndim)), *found)
+        return torch.where(
+            better.view(*better.shape, *[1] * (found[0].ndim - better.ndim)), found[0], found[1]
+        )
 
 
 class Smoother(_Clouds, Paths):

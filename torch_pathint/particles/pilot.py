@@ -50,8 +50,8 @@ def given_plan(guide: Any) -> Plan | None:
     order = guide.times.argsort()
     if guide.modes:
         return Around(guide.times[order], _paths(guide)[order])
-    moments = (value.detach().double()[order, None] for value in (guide.mean, guide.cov))
-    return Around(guide.times[order], *moments)
+    mean, cov = (value.detach().double()[order, None] for value in (guide.mean, guide.cov))
+    return Around(guide.times[order], mean, cov)
 
 
 def _paths(post: Posterior) -> Tensor:
@@ -144,7 +144,7 @@ def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
 
 
 def _instantons(chain: Chain, settings: Settings) -> Around:
-    """The most probable paths into the event's set, for several times of arrival if it may be any."""
+    """The most probable paths into the event's set, at tf or a likelier time of arrival."""
     model, problem, times = chain.model, chain.model.problem, chain.grid.times
     assert problem.event is not None and model.event is not None
     g, t0 = problem.event.g, times[0].to(model.device)

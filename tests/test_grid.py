@@ -1,0 +1,92 @@
+import math
+
+import known
+import pytest
+import torch
+from known import brownian, vector
+
+import torch_pathint as tp
+
+
+@pytest.mark.parametrize(
+    ("problem", "log_z"),
+    [
+        (known.a, -3.644064),
+        (known.b, -4.836587),
+        (lambda: known.b(0.5, 10), -6.804526),
+        (lambda: known.b(0.1, 10), -11.93782),
+        (known.c, -9.54249),
+        (known.d, -1.832548),
+        (known.e, -11.5234),
+        (known.f, -13.843268),
+        (known.g, -1.22176),
+    ],
+)
+def test_tight_tolerance(problem, log_z):
+    post = tp.solve(problem(), tp.Grid(), tol=1e-4)
+    assert post.log_z_error <= 1e-4
+    assert post.log_z == pytest.approx(log_z, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("problem", "gradient"),
+    [(known.b(), [3.285597]), (known.d(0.1), [-0.007116]), (known.g(), [-1.93023, -0.88139])],
+)
+def test_gradient_in_the_start(problem, gradient):
+    start = problem.start.clone().requires_grad_()
+    tp.solve(problem.replace(start=start), tp.Grid()).log_z.backward()
+    assert start.grad.tolist() == pytest.approx(gradient, abs=3e-4)
+
+
+def test_gradient_through_a_wall():
+    start = vector(0.0).requires_grad_()
+    wall = brownian(terminal=lambda x: torch.where(x < 0, math.inf, 0)).replace(start=start)
+    tp.solve(wall).log_z.backward()
+    assert start.grad == pytest.approx(0.797885, abs=2e-3)
+
+
+@pytest.mark.parametrize("d", [2, 3])
+def test_correlated_noise_matches_kalman_with_gradients(d):
+    sigma = (torch.eye(d) + 0.5 * torch.ones(d, d).tril(-1)).double().requires_grad_()
+    seen = tp.Observations([0.5], [0.7], std=1.0, operator=lambda t, x: x.sum(-1))
+    start = torch.zeros(d, dtype=torch.float64)
+    problem = tp.Problem(
+        lambda t, x: -x.roll(1, -1) / 2, sigma, start, (0, 0.5), start_std=0.7, observations=seen
+    )
+    grid = tp.solve(problem, tp.Grid(28, [(-8, 8)] * d), dt=0.25)
+    exact = tp.solve(problem, dt=0.25)
+    for read in (
+        lambda post: post.cov,
+        lambda post: torch.autograd.grad(post.log_z, sigma, retain_graph=True),
+    ):
+        torch.testing.assert_close(read(grid), read(exact), atol=0.01, rtol=0)
+    assert abs(grid.log_z - exact.log_z) < 3 * grid.log_z_error
+
+
+def test_field():
+    post = tp.solve(known.a(), tp.Grid(), times=[0.25, 1.0])
+    (x,), field = post.field.axes, post.field
+    inner = (x - 2).abs() < 2
+    exact = -(math.log(math.cosh(0.75)) + math.tanh(0.75) * x**2) / 2
+    torch.testing.assert_close(field.log_z[0, inner], exact[inner], atol=1e-4, rtol=0)
+    law = tp.solve(known.a(), times=post.times)
+    for density, moments in ((field.density, law), (field.filtered_density, law.filtered)):
+        normal = torch.distributions.Normal(moments.mean, moments.std)
+        torch.testing.assert_close(density, normal.log_prob(x).exp(), atol=1e-3, rtol=0)
+
+
+def test_euler_chain_agrees_with_particles():
+    options = {"dt": 0.2, "scheme": "euler"}
+    grid = tp.solve(known.b(), tp.Grid(), **options)
+    sampled = tp.solve(known.b(), tp.Particles(200_000, None), seed=0, **options)
+    assert abs(grid.log_z - sampled.log_z) < 4 * sampled.log_z_error < abs(grid.log_z + 4.836587)
+
+
+def test_mass_at_the_edge_is_noticed():
+    with pytest.warns(tp.ReliabilityWarning, match="edge of `box`"):
+        assert not tp.solve(known.b(), tp.Grid(box=(-2, 0.5))).reliable
+
+
+def test_ten_dimensions_are_refused():
+    with pytest.raises(tp.UnsupportedProblemError, match=r"10\^18.*`Particles"):
+        tp.solve(tp.systems.lorenz96(10), tp.Grid())

@@ -1,0 +1,111 @@
+import math
+
+import known
+import pytest
+import torch
+from known import brownian, vector
+
+import torch_pathint as tp
+from torch_pathint.numerics.resampling import pareto_k
+
+OPTIONS = {"dt": 0.05, "scheme": "euler", "seed": 0}
+
+
+@pytest.mark.parametrize(
+    "guide",
+    [
+        lambda: tp.solve(known.b(), tp.Gaussian()),
+        lambda: tp.solve(known.b(), tp.Grid()),
+        lambda: tp.solve(known.b(), tp.Particles(2000, None), dt=0.1, seed=0),
+        lambda: lambda t, x: (1 - x) * (2 - t) / 2,
+        lambda: "auto",
+    ],
+)
+def test_every_kind_of_guide_keeps_z_and_cuts_the_variance(guide):
+    exact = tp.solve(known.b(), tp.Grid(), **OPTIONS).log_z
+    plain, post = (tp.solve(known.b(), tp.Particles(20_000, g), **OPTIONS) for g in (None, guide()))
+    assert abs(post.log_z - exact) < 4 * post.log_z_error
+    assert post.log_z_error < 0.6 * plain.log_z_error
+
+
+def test_a_wrong_guide_costs_variance_alone():
+    wrong = tp.solve(known.a(x0=2.0).replace(start_std=1.0), tp.Gaussian())
+    problem = known.a().replace(start_std=0.5, drift=lambda t, x: x.sin())
+    post = tp.solve(problem, tp.Particles(50_000, wrong), **OPTIONS)
+    assert abs(post.log_z - tp.solve(problem, tp.Grid(), **OPTIONS).log_z) < 4 * post.log_z_error
+
+
+def test_guided_gradient_and_filter():
+    start = vector(-1.0).requires_grad_()
+    post = tp.solve(
+        known.b().replace(start=start), tp.Particles(50_000), dt=0.02, times=[1], seed=0
+    )
+    assert post.method.guide is not None
+    assert torch.autograd.grad(post.log_z, start)[0] == pytest.approx(3.285597, rel=0.02)
+    exact = tp.solve(known.b(), times=[1]).filtered
+    assert abs(post.filtered.mean - exact.mean) < 0.03 * exact.std
+
+
+def test_default_on_a_rotated_product():
+    rotation = torch.linalg.qr(
+        torch.arange(16.0, dtype=torch.float64).view(4, 4).sin() + torch.eye(4)
+    ).Q
+    well = known.b()
+    problem = well.replace(
+        drift=lambda t, x: well.drift(t, x @ rotation) @ rotation.T,
+        potential=lambda t, x: well.potential(t, x @ rotation),
+        start=-rotation.sum(1),
+    )
+    post = tp.solve(problem, seed=0, times=[1], tol=0.02, compile=False)
+    assert "4 dimensions" in str(post)
+    assert abs(post.log_z + 4 * 4.836587) < 3 * post.log_z_error <= 0.06
+    assert (post.mean @ rotation - 0.212875).abs().max() < 0.05 * 0.559163
+
+
+def test_default_on_a_nonlinear_outlier():
+    problem = known.watched([1.0], [100.0]).replace(drift=lambda t, x: 1e-6 * x.sin())
+    assert tp.solve(problem, seed=0).log_z == pytest.approx(-2501.265512, abs=1e-3)
+
+
+def test_smoother_does_not_collapse_on_a_long_series():
+    values = torch.randn(200, generator=torch.Generator().manual_seed(0))
+    problem = known.watched(range(1, 201), values).replace(drift=lambda t, x: -x / 2)
+    options = {"dt": 0.5, "scheme": "euler", "times": [1, 2, 50]}
+    exact = tp.solve(problem, **options)
+    post = tp.solve(problem, tp.Particles(4000, None), seed=0, **options)
+    assert ((post.mean - exact.mean).abs() < 0.1 * exact.std).all()
+    torch.testing.assert_close(post.std, exact.std, rtol=0.06, atol=0)
+    assert len(post.sample(1000, seed=0)[0].unique()) > 500
+
+
+@pytest.mark.parametrize("d", [1, 10])
+def test_reaching_level_seven(d):
+    event = tp.Reach(lambda x: x[..., -1] - 7)
+    post = tp.solve(
+        tp.Problem(None, 1.0, torch.zeros(d), (0, 1), event=event), tp.Particles(4000), seed=0
+    )
+    assert post.log_z.exp() == pytest.approx(2.5596e-12, rel=0.05)
+    assert post.sample(200, seed=0)[..., -1].amax(0).min() > 6.5
+
+
+def test_crossings_between_steps_count_exactly():
+    start = vector(0.0).requires_grad_()
+    problem = brownian(event=tp.Reach(lambda x: 2 * (x - 1))).replace(start=start)
+    run = tp.simulate(problem, 100_000, dt=0.5, seed=0)
+    assert abs(run.log_z - math.log(0.317311)) < 4 * run.log_z_error
+    assert torch.autograd.grad(run.log_z, start)[0] == pytest.approx(0.483941 / 0.317311, rel=0.03)
+
+
+def test_two_sided_event_is_reached_by_both_routes():
+    problem = tp.Problem(
+        None, 1.0, torch.zeros(3), (0, 1), event=tp.EndIn(lambda x: x[..., 0] ** 2 - 36)
+    )
+    post = tp.solve(problem, seed=0, tol=0.02)
+    assert abs(post.log_z - math.log(math.erfc(6 / math.sqrt(2)))) < 4 * post.log_z_error
+    assert post.sample(1000, seed=0)[-1, :, 0].sign().mean().abs() < 0.15
+
+
+@pytest.mark.parametrize("k", [0.2, 0.9])
+def test_pareto_k(k):
+    weights = torch.rand(100_000, generator=torch.Generator().manual_seed(0)) ** -k
+    assert pareto_k(weights) == pytest.approx(k, abs=4 * (1 + k) / 948**0.5)
