@@ -127,8 +127,8 @@ def summarise(path):
         if chosen:
             errors, z, reliable, seconds = torch.tensor([[*map(float, r[3:])] for r in chosen]).T
             print(
-                f"{method or 'All'}: {len(z)} problems, {(z.abs() <= 2).double().mean():.1%} within "
-                f"2 errors, {reliable.sum():.0f} reliable, the worst of those off by "
+                f"{method or 'All'}: {len(z)} problems, {(z.abs() <= 2).double().mean():.1%} "
+                f"within 2 errors, {reliable.sum():.0f} reliable, the worst of those off by "
                 f"{(z * reliable).abs().max():.1f} errors; largest error {errors.max():.2g}; "
                 f"median {seconds.median():.1f} s, longest {seconds.max():.0f} s"
             )

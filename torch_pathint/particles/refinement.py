@@ -13,7 +13,7 @@ from torch_pathint.particles.history import Filter
 from torch_pathint.particles.smc import Run
 from torch_pathint.posterior import Settings
 
-FEWEST = 2**14  # in a final run, so that moments are good to about 1% of the spread
+FEWEST = 2**14  # in a final run at tol = 0.01, so that moments are good to about tol spreads
 EXPLORING = 2**11  # while a guided run looks for its step
 FIRST_STEPS = 16
 MAX_STEPS = 2**17  # beyond those that the observations force
@@ -35,7 +35,9 @@ def refine(
     step at which the guide is known to work.
     """
     tol, size = settings.tol, model.origin.numel()
-    fewest = given or max(256, min(FEWEST, MAX_STATE // (4 * size)))
+    fewest = given or max(
+        256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), MAX_STATE // (4 * size))
+    )
     n = fewest if given or hint is None else min(fewest, EXPLORING)
     coarse_dt = settings.dt or hint or model.first_step(FIRST_STEPS)
     compare = settings.dt is None and not (_exact(model) and (hint is None or model.linear))
