@@ -22,7 +22,7 @@ def figure_1():
         top.plot(post.times, post.mode.x[..., 0], "k", linewidth=1)
         top.set(title=rf"$\alpha\nu$ = {nu}", ylabel="x")
 
-        run = tp.simulate(tp.systems.harmonic(nu=nu), n, dt=0.01, annihilate=True, seed=0)
+        run = tp.simulate(tp.systems.harmonic(nu=nu), n, dt=0.01, annihilate=True, seed=1)
         bottom.plot(run.times, run.paths[:, run.log_weights[-1] == 0, 0], "C0", linewidth=0.6)
         mode, width = post.mode.x[:, -1, 0], post.std[:, -1, 0]
         bottom.plot(post.times, mode, "k", linewidth=2.5)

@@ -45,7 +45,8 @@ def solve(  # type: ignore[misc]
 
     Args:
         problem: a `Problem`, or a list of them, which gives a tuple of results.
-        method: None is `Kalman()` where that is exact, and `Particles()` elsewhere.
+        method: None is `Kalman()` where that is exact, `Grid()` where that is cheap, and
+            `Particles()` elsewhere.
         times: the output times. By default the ends, the observation times, and some between.
         dt: the longest step. With None the answer is for continuous time; otherwise it is for
             that discrete chain, and the error leaves out the step.
