@@ -109,3 +109,40 @@ def test_two_sided_event_is_reached_by_both_routes():
 def test_pareto_k(k):
     weights = torch.rand(100_000, generator=torch.Generator().manual_seed(0)) ** -k
     assert pareto_k(weights) == pytest.approx(k, abs=4 * (1 + k) / 948**0.5)
+
+
+def ends_in(g, sigma):
+    return tp.Problem(None, vector(*sigma), 0 * vector(*sigma), (0, 1), event=tp.EndIn(g))
+
+
+def squares_seen(d):
+    seen = tp.Observations([1.0], [[9.0] * d], std=1.0, operator=lambda t, x: x**2)
+    return tp.Problem(None, 1.0, torch.zeros(d), (0, 1), observations=seen)
+
+
+def floored(t, x, y):
+    return (-((x - 8) ** 2) / 0.02).logaddexp(x.new_tensor(-40))
+
+
+TAIL = math.erfc(4 / math.sqrt(2)) / 2
+
+
+@pytest.mark.parametrize(
+    ("problem", "log_z"),
+    [
+        (ends_in(lambda x: (x - vector(4, 1)).amax(-1), [1, 0.25]), math.log(2 * TAIL)),
+        (ends_in(lambda x: 0.001 - (x - 1).abs(), [1]), math.log(0.002 * 0.241971)),
+        (ends_in(lambda x: x.norm(dim=-1) - 5, [1, 1]), -12.5),
+        (squares_seen(4), -25.435),
+        (known.watched([1.0], [0.0], log_likelihood=floored), -33.988),
+    ],
+    ids=["unlike routes", "narrow band", "ring", "sixteen modes", "distant reward"],
+)
+def test_default_finds_weight_that_hides(problem, log_z):
+    post = tp.solve(problem, tol=0.05, seed=1, compile=False)
+    assert abs(post.log_z - log_z) < 4 * post.log_z_error + 1e-3
+
+
+def test_too_many_routes_are_flagged():
+    with pytest.warns(tp.ReliabilityWarning):
+        assert not tp.solve(squares_seen(6), tp.Particles(500), dt=0.05, seed=0).reliable

@@ -31,7 +31,7 @@ def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
     """
     if not euler:
         return torch.stack([grid.middles, grid.middles, grid.lengths], -1).to(model.device)
-    starts, ends, breaks = grid.times[:-1], grid.times[1:], model.breaks
+    starts, ends, breaks = grid.times[:-1], grid.times[1:], model.schedule.breaks
     nudge = 1e-9 * grid.lengths + 1e-15 * ends.abs()
     dynamics = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
     potential = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
@@ -47,7 +47,7 @@ class Chain:
     """
 
     def __init__(self, model: Model, dt: float, scheme: str | None) -> None:
-        self.model, self.dt, self.grid = model, dt, model.grid(dt)
+        self.model, self.dt, self.grid = model, dt, model.schedule.grid(dt)
         self.scheme = resolve_scheme(model, scheme)
         self.euler = self.scheme == "euler"
         rough = model.weight_jumps or model.reach or model.diffusion.traits.degree > 0

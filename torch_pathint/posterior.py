@@ -1,4 +1,4 @@
-"""The one result that every method returns."""
+"""What every method is given, and the one result that it returns."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
-from torch_pathint.numerics.matrices import diagonal
-from torch_pathint.numerics.noise import generator, resolve_seed
 from torch_pathint.reporting.plots import plot_bands
 
 if TYPE_CHECKING:
@@ -55,60 +54,6 @@ def _brief(value: Any) -> str:
     if isinstance(value, Posterior) or callable(value):
         return f"<{type(value).__name__}>"
     return f"{value:.4g}" if isinstance(value, float) else repr(value)
-
-
-class Marginals(ABC):
-    """Moments at the output times, each computed when first read.
-
-    Subclasses give them with one last axis; the shape of a recorded value is restored here.
-    """
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._tail = (model.dim,) if model.record is None else model.record.tail
-        self._grad = torch.is_grad_enabled()
-
-    @abstractmethod
-    def _mean(self) -> Tensor: ...
-
-    @abstractmethod
-    def _cov(self) -> Tensor: ...
-
-    def _variance(self) -> Tensor:
-        return diagonal(self._cov())
-
-    def _shaped(self, value: Tensor, axes: int = 1) -> Tensor:
-        return value.reshape(value.shape[:-axes] + self._tail * axes).to(self.model.dtype)
-
-    @cached_property
-    def mean(self) -> Tensor:
-        """`(K, *batch, d)`."""
-        with torch.set_grad_enabled(self._grad):
-            return self._shaped(self._mean())
-
-    @cached_property
-    def std(self) -> Tensor:
-        """`(K, *batch, d)`."""
-        with torch.set_grad_enabled(self._grad):
-            variance = self._variance()
-            varies = variance > 0  # the root's gradient at zero would be infinite
-            return self._shaped(torch.where(varies, variance, 1).sqrt() * varies)
-
-    @cached_property
-    def cov(self) -> Tensor:
-        """`(K, *batch, d, d)`."""
-        with torch.set_grad_enabled(self._grad):
-            return self._shaped(self._cov(), 2)
-
-
-class Paths(Marginals):
-    """Marginals of a law from which whole paths can be drawn."""
-
-    @abstractmethod
-    def _sample(self, n: int, generator: torch.Generator) -> Tensor: ...
-
-    def sample(self, n: int, seed: int | None) -> Tensor:
-        return self._shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from torch_pathint.numerics.noise import derive_seed
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
 
-_GRID_WORK = 1e10
+_GRID_WORK = 6e9
 
 
 @overload
@@ -72,7 +72,7 @@ def solve(  # type: ignore[misc]
     @autograd_available()
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
-        step, accuracy = model.step_length(dt), positive("tol", tol)
+        step, accuracy = model.schedule.step_length(dt), positive("tol", tol)
         settings = Settings(step, scheme, accuracy, seed, compile, progress)
         with torch.set_grad_enabled(model.differentiable):
             post = _default(model, settings) if method is None else method.run(model, settings)

@@ -66,8 +66,8 @@ class Kalman(Method):
         if order == 2 and model.dtype == torch.float64:
             tol = min(tol, _LINEAR_TOL)
 
-        dt = settings.dt or model.first_step(64 if model.linear else 16)
-        grid, done = model.grid(dt), 0
+        dt = settings.dt or model.schedule.first_step(64 if model.linear else 16)
+        grid, done = model.schedule.grid(dt), 0
         passes: list[_Pass] = []
         error = worst = torch.zeros(model.batch, dtype=torch.float64, device=model.device)
         while True:
@@ -96,7 +96,11 @@ class Kalman(Method):
 
         reliable = worst <= settings.tol
         missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
-        times = passes[0].grid.plot_times(127) if model.outputs is None else model.outputs
+        times = (
+            passes[0].grid.plot_times(127)
+            if model.schedule.outputs is None
+            else model.schedule.outputs
+        )
         fits = [Fit(one.x, one.chain, one.grid.nodes(times)) for one in passes]
         log_z = extrapolate([one.log_z for one in passes], order)
         law = model, times, fits, order, torch.ones_like(log_z)

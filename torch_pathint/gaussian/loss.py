@@ -48,12 +48,16 @@ def shooting_loss(
     state = torch.cat([model.start.mean + mv(model.start.cov, p), p], -1)
     state = state.reshape(*layout[:-1], 2 * model.dim)
 
-    grid, targets = model.grid(model.span), {}
-    if restarts is not None and model.outputs is not None:
+    grid, targets = model.schedule.grid(model.span), {}
+    if restarts is not None and model.schedule.outputs is not None:
         given = [as_finite("restarts", part).to(p) for part in restarts[1:]]
-        if any(part.shape != (len(model.outputs), *shape) for part in given):
-            raise ValueError(f"`restarts` needs x and p of shape {(len(model.outputs), *shape)}")
-        targets = dict(zip(grid.nodes(model.outputs).tolist(), torch.cat(given, -1), strict=True))
+        if any(part.shape != (len(model.schedule.outputs), *shape) for part in given):
+            raise ValueError(
+                f"`restarts` needs x and p of shape {(len(model.schedule.outputs), *shape)}"
+            )
+        targets = dict(
+            zip(grid.nodes(model.schedule.outputs).tolist(), torch.cat(given, -1), strict=True)
+        )
     rows = {node: row for row, node in enumerate(grid.observed.tolist())}
 
     loss = state.new_zeros(state.shape[:-1])

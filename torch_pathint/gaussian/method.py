@@ -99,7 +99,7 @@ class Gaussian(Method):
         weights = log_z.softmax(0)
 
         grid = actions[0].grid
-        times = grid.plot_times(127) if model.outputs is None else model.outputs
+        times = grid.plot_times(127) if model.schedule.outputs is None else model.schedule.outputs
         nodes = grid.nodes(times)
         fits = [Fit(here.x, here.solved, nodes * 2**k) for k, here in enumerate(solutions)]
         action = action + model.start.log_normaliser()

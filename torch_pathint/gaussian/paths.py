@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.matrices import mv, root
 from torch_pathint.numerics.quadrature import dense_rule, normal_rule
-from torch_pathint.posterior import Marginals, Paths
 
 _CHUNK_NUMBERS = 2**22
 

@@ -72,10 +72,12 @@ def find_minima(
     """Search on a grid that resolves the dynamics, and follow the minima to finer ones."""
     euler = settings.scheme == "euler" or model.period is not None
     free = settings.dt is None
-    dt = settings.dt or model.first_step(32 if model.origin.numel() * model.dim <= 64 else 8)
+    dt = settings.dt or model.schedule.first_step(
+        32 if model.origin.numel() * model.dim <= 64 else 8
+    )
     searches = 0
     while True:
-        action = Action(model, model.grid(dt), euler, bool(settings.compile))
+        action = Action(model, model.schedule.grid(dt), euler, bool(settings.compile))
         remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
         check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
         may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_pathint.grid.mesh import Box
+from torch_pathint.errors import NonFiniteError
+from torch_pathint.grid.mesh import Box, Mesh
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.matrices import diagonal
@@ -75,3 +76,19 @@ def better_box(sweeps: Sweeps, negligible: float, may_shrink: bool) -> Box | Non
     margin = 0.1 * (last - first) + 2
     inner = low + (first - margin) * mesh.spacing, low + (last + margin) * mesh.spacing
     return _within_bounds(mesh.model, low.maximum(inner[0]), high.minimum(inner[1]))
+
+
+def distant_mass(sweeps: Sweeps, tol: float, max_work: float) -> Box | None:
+    """A box three times as wide, if it finds weight that nothing near the edges hinted at."""
+    mesh = sweeps.mesh
+    low, high = mesh.x[0], mesh.x[-1]
+    box = _within_bounds(mesh.model, 2 * low - high, 2 * high - low)
+    wide = Sweeps(Mesh(mesh.model, box, 3 * mesh.points), sweeps.grid, sweeps.times, sweeps.euler)
+    try:
+        if wide.work() > max_work / 8:
+            return None
+        wide.run(False, blur=1.5)
+    except NonFiniteError:  # the functions need not be defined so far out
+        return None
+    outside = (wide.mesh.x[:, 0] < low) | (wide.mesh.x[:, 0] > high)
+    return box if _profiles(wide)[0, outside].sum() > max(tol, 1e-3) else None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_pathint.grid.sweeps import Sweeps
-from torch_pathint.posterior import Field, Marginals, Paths
+from torch_pathint.marginals import Marginals, Paths
+from torch_pathint.posterior import Field
 
 _CHUNK_NUMBERS = 2**19
 
@@ -63,6 +64,7 @@ class Smoother(Filter, Paths):
     @torch.no_grad()
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Draw each state given the one before: its mass is carried forward and weighed."""
+        self.model.require_unchanged()
         sweeps, size, members = self._sweeps, self._mesh.size, self.model.batch.numel()
 
         def draw(masses: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch_pathint.numerics.quadrature import normal_rule
 
 Box = tuple[tuple[float, float], ...]
 _INTERPOLATION_POINTS = 6
-_SUBCELLS = {1: 64, 2: 6, 3: 3}  # per axis
+SUBCELLS = {1: 256, 2: 6, 3: 3}  # per axis
 
 
 class Mesh:
@@ -56,7 +56,7 @@ class Mesh:
         """A log-weight at the points or, if it may jump, of its average over each cell."""
         if not jumps:
             return self.evaluate(function)
-        count, d = _SUBCELLS[self.model.dim], self.model.dim
+        count, d = SUBCELLS[self.model.dim], self.model.dim
         line = (torch.arange(count).to(self.x) + 0.5) / count - 0.5
         offsets = torch.cartesian_prod(*[line] * d).view(-1, 1, d) * self.spacing
         values = self.evaluate(function, (self.x + offsets).flatten(0, 1)).unflatten(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.errors import UnsupportedProblemError
-from torch_pathint.grid.box import better_box, edge_mass, first_box
+from torch_pathint.grid.box import better_box, distant_mass, edge_mass, first_box
 from torch_pathint.grid.densities import Filter, Smoother, field
 from torch_pathint.grid.mesh import Box, Mesh
 from torch_pathint.grid.sweeps import Sweeps
@@ -57,11 +57,14 @@ class Grid(Method):
 
     def run(self, model: Model, settings: Settings) -> Posterior:
         self._check(model, settings)
+        model.remember()
         with torch.no_grad():
             sweeps, dt, error, settled = self._refine(model, settings)
         if model.differentiable:
-            sweeps = Sweeps(sweeps.mesh, sweeps.grid, sweeps.times, sweeps.euler).run()
-        mesh, times = sweeps.mesh, model.outputs
+            sweeps = Sweeps(sweeps.mesh, sweeps.grid, sweeps.times, sweeps.euler).run(
+                settings.progress
+            )
+        mesh, times = sweeps.mesh, model.schedule.outputs
         if times is None:
             times = sweeps.times[
                 torch.isin(sweeps.times, _base(model, dt, sweeps.euler).plot_times(127))
@@ -101,8 +104,12 @@ class Grid(Method):
             )
         if self.box is not None and len(self.box) != model.dim:
             raise ValueError(f"`box` has {len(self.box)} sides, but the state has {model.dim}")
+        if self.box is not None:
+            low, high = model.origin.new_tensor(self.box).unbind(1)
+            if ((model.origin < low) | (model.origin > high)).any() and not model.start.cov.any():
+                raise ValueError(f"`start` lies outside `box` = {self.box}; widen it")
         if settings.scheme == "heun":
-            raise ValueError("`Grid` has a rule of its own; leave out `scheme`")
+            raise UnsupportedProblemError("`Grid` has a rule of its own; leave out `scheme`")
         model.require_density("`Grid`")
         if model.reach is not None:
             raise UnsupportedProblemError("`Grid` cannot follow a `Reach` event. Use `Particles()`")
@@ -121,10 +128,10 @@ class Grid(Method):
         The error comes from the last three meshes, so given `points` are preceded by two coarser.
         """
         euler = model.period is not None or (settings.scheme == "euler" and settings.dt is not None)
-        first_dt = dt = settings.dt or min(_plot_step(model), model.first_step(64))
+        first_dt = dt = settings.dt or min(_plot_step(model), model.schedule.first_step(64))
         size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
-        work = 0.0
+        work, glance = 0.0, model.dim == 1
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
@@ -139,7 +146,7 @@ class Grid(Method):
                     )
                 return *last, error, False
             searching = self.box is None and not levels
-            sweeps.run(blur=1.5 if searching else 0)
+            sweeps.run(settings.progress, blur=1.5 if searching else 0)
             if not sweeps.overlap > _LEAST_OVERLAP and (not searching or changes >= _SHRINKS):
                 raise UnsupportedProblemError(
                     "The weight lies too far out in the tails for `Grid`. Use `Particles()`"
@@ -149,13 +156,18 @@ class Grid(Method):
                 if moved := better_box(sweeps, limit, searching and changes < 2 * _SHRINKS):
                     box, levels, changes = moved, [], changes + 1
                     continue
+            if searching and glance:
+                glance = False
+                if wider := distant_mass(sweeps, settings.tol, self.max_work - work):
+                    box, size = wider, size * _RATIO**2
+                    continue
             if searching:
-                sweeps.run()
+                sweeps.run(settings.progress)
             law = Smoother(sweeps, torch.arange(len(sweeps.times)))
             levels.append((sweeps.log_z, torch.stack([law.mean, law.std]).double()))
             last = sweeps, dt
             if len(levels) >= 3:
-                error = _error(*(log_z for log_z, _ in levels[-3:]))
+                error = _error([log_z for log_z, _ in levels[-3:]], erratic=model.weight_jumps)
                 if self.points is not None:
                     return *last, error, True
                 if (error <= settings.tol).all() and _moments_agree(levels, settings.tol):
@@ -166,17 +178,22 @@ class Grid(Method):
 
 def _plot_step(model: Model) -> float:
     """A step that gives enough times for a plot, and a look between distant observations."""
-    return min(model.span / 64, float(model.grid(model.span).lengths.max()) / 2)
+    return min(model.span / 64, float(model.schedule.grid(model.span).lengths.max()) / 2)
 
 
 def _base(model: Model, dt: float, euler: bool) -> TimeGrid:
     """The nodes at which solutions are kept."""
-    return model.grid(dt if euler else max(dt, _plot_step(model)))
+    return model.schedule.grid(dt if euler else max(dt, _plot_step(model)))
 
 
-def _error(coarse: Tensor, middle: Tensor, fine: Tensor) -> Tensor:
-    """The rest of a geometric series, at the ratio observed but no better than third order."""
-    before, change = (middle - coarse).abs(), (fine - middle).abs()
+def _error(values: list[Tensor], erratic: bool) -> Tensor:
+    """The rest of a geometric series, at the ratio observed but no better than third order.
+
+    Where a jump falls within its cell changes from mesh to mesh, so then there is no series.
+    """
+    before, change = torch.stack(torch.broadcast_tensors(*values)).diff(dim=0).abs()
+    if erratic:
+        return before + change + 1e-9
     ratio = (before / change).nan_to_num(1).clamp(_RATIO, _RATIO**3)
     return torch.maximum(change, before / _RATIO**6) / (ratio - 1) + 1e-9
 

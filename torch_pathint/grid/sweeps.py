@@ -1,6 +1,7 @@
 """The backward and forward Kolmogorov equations, with jumps at the observations."""
 
 import functools
+import itertools
 import math
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torch_pathint.chain import step_times
 from torch_pathint.grid.generator import Generator, checked
-from torch_pathint.grid.mesh import Mesh
+from torch_pathint.grid.mesh import SUBCELLS, Mesh
 from torch_pathint.grid.propagators import (
     DENSE_NUMBERS,
     KERNEL_NUMBERS,
@@ -19,6 +20,7 @@ from torch_pathint.grid.propagators import (
     rescaled,
 )
 from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.reporting.progress import progress_bar
 
 _ROW_NUMBERS = 2**20  # likelihoods are evaluated in chunks of this size
 _KEPT_NUMBERS = 2**27
@@ -100,7 +102,8 @@ class Sweeps:
     def _weights_at(self, node: int) -> list[list[Tensor]]:
         found, model = [], self.model
         if node in self.rows:
-            count = max(1, _ROW_NUMBERS // (self.mesh.size * model.batch.numel()))
+            cells = SUBCELLS[model.dim] ** model.dim if model.weight_jumps else 1
+            count = max(1, _ROW_NUMBERS // (self.mesh.size * cells * model.batch.numel()))
             chunk, row = divmod(self.rows[node], count)
             found.append([part[row] for part in self._chunk(chunk * count, count)])
         if node == self.grid.steps and (terminal := model.terminal) is not None:
@@ -137,12 +140,13 @@ class Sweeps:
             masses = self._weigh(k + 1, masses)[0]
         return masses
 
-    def run(self, blur: float = 0) -> "Sweeps":
+    def run(self, progress: bool | None, blur: float = 0) -> "Sweeps":
         """Compute `log_z` `(B,)`, and `future`, `log_scales` and `past`, each `(K, B, ...)`."""
         kept: dict[int, tuple[Tensor, Tensor]] = {}
         values, log_scale = torch.ones_like(self.mesh.x[None, :, 0]), self.mesh.x.new_zeros(1, 1)
         wanted = set(self.nodes)
-        for node in range(self.grid.steps, -1, -1):
+        label = f"{self.mesh.size} points"
+        for node in progress_bar(range(self.grid.steps, -1, -1), label, progress):
             if node in wanted:
                 kept[node] = values, log_scale
             values, gain = self._weigh(node, values)
@@ -156,7 +160,9 @@ class Sweeps:
         self.future, self.log_scales = (torch.stack(torch.broadcast_tensors(*p)) for p in parts)
 
         past = [self._weigh(0, start)[0]]
-        for first, last in zip([0, *self.nodes], self.nodes, strict=False):
+        for first, last in progress_bar(
+            list(itertools.pairwise([0, *self.nodes])), label, progress
+        ):
             past.append(self.carry(past[-1], first, last))
         self.past = torch.stack(torch.broadcast_tensors(*past[1:]))
         return self

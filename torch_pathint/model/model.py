@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,15 @@ from torch_pathint.model.diffusion import Diffusion
 from torch_pathint.model.events import Reach
 from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.problem import Problem
+from torch_pathint.model.schedule import Schedule
 from torch_pathint.model.start import Start
 from torch_pathint.model.term import Probe, Tails, Term, confine
-from torch_pathint.numerics.arrays import as_times, check_size, positive
-from torch_pathint.numerics.timegrid import MAX_STEPS, TimeGrid
 
 _SCALAR: Tails = [(), (1,)]
 
 
 class Model:
-    """The checked functions of a `Problem`, and the times at which results are wanted.
+    """The checked functions of a `Problem`, and the `schedule` of its times.
 
     It is built afresh for each call, so it sees the parameters as they are then.
     """
@@ -57,13 +55,14 @@ class Model:
         if self.event is not None and self.reach is None:
             self.terminal = term("terminal", _walled(self.terminal, self.event))
         self.record = term("record", record, [(), (None,), (None, None)])
+        self.moving = [term for term in (self.drift, self.diffusion.term, self.potential) if term]
         self.likelihood: Likelihood | None = None
-        given = problem.observations
-        if given is not None and not given.values.isnan().all():
-            self.likelihood = Likelihood(given, self._times("observations", given.times), probe)
-        self.outputs = None if times is None else self._times("times", as_times("times", times))
-        if self.outputs is not None and len(self.outputs) == 0:
-            raise ValueError("`times` is empty; give at least one time, or None")
+        self.schedule = Schedule(problem, probe, self.moving, times)
+        if (given := problem.observations) is not None and not given.values.isnan().all():
+            self.likelihood = Likelihood(
+                given, self.schedule.placed("observations", given.times), probe
+            )
+            self.schedule.observed = self.likelihood.times
 
     def term(self, name: str, function: Callable[..., Any], tails: Tails) -> Term:
         """Check a function of `(t, x)` on this model's states."""
@@ -79,12 +78,15 @@ class Model:
             )
 
     def remember(self) -> None:
-        """Note the model as it is now, for `require_unchanged`."""
+        """Note the model as it is now, for `unchanged`."""
         self._remembered = self._fingerprint()
 
+    def unchanged(self) -> bool:
+        """Whether a result that is read late may still call the functions."""
+        return torch.equal(self._remembered, self._fingerprint())
+
     def require_unchanged(self) -> None:
-        """Refuse to compute a late result from functions that have changed since `solve`."""
-        if not torch.equal(self._remembered, self._fingerprint()):
+        if not self.unchanged():
             raise RuntimeError("The model has changed since `solve`; read the paths before that")
 
     def _bounds(self) -> tuple[Tensor, Tensor] | None:
@@ -96,29 +98,6 @@ class Model:
         if ((self.origin < low) | (self.origin > high)).any():
             raise ValueError("`start` lies outside `bounds`; move it, or widen them")
         return low, high
-
-    def _times(self, name: str, times: Tensor) -> Tensor:
-        times = self.problem.within_span(name, times)
-        if self.period is None:
-            return times
-        steps = (times - self.t_span[0]) / self.period
-        if ((steps - steps.round()).abs() > 1e-4).any():
-            raise ValueError(f"`{name}` must be whole steps of {self.period:g} from t0 in a map")
-        return self._ticks[steps.round().long()]
-
-    @cached_property
-    def _ticks(self) -> Tensor:
-        """A map's times. One that rounding leaves just short of an input's jump moves up to it."""
-        assert self.period is not None
-        (t0, tf), steps = self.t_span, round(self.span / self.period)
-        check_size("The time grid", steps, "Shorten `t_span`.", MAX_STEPS)
-        ticks = (t0 + torch.arange(steps + 1, dtype=torch.float64) * self.period).clamp(max=tf)
-        moving = (self.drift, self.diffusion.term, self.potential)
-        for edge in (edge for term in moving if term for edge in term.traits.breaks):
-            k = round((edge - t0) / self.period) if t0 < edge < tf else 0
-            if 0 < edge - ticks[k] < 1e-4 * self.period:
-                ticks[k] = edge
-        return ticks
 
     @property
     def terms(self) -> list[Term]:
@@ -171,59 +150,12 @@ class Model:
     @property
     def timed(self) -> bool:
         """Whether the dynamics or the potential depends on time."""
-        return any(
-            term.traits.timed for term in (self.drift, self.diffusion.term, self.potential) if term
-        )
+        return any(term.traits.timed for term in self.moving)
 
     @property
     def weight_jumps(self) -> bool:
         """Whether the weight may be discontinuous in the path."""
         return any(term.traits.jumps for term in self.weights)
-
-    @property
-    def breaks(self) -> Tensor:
-        """The times inside the span at which a function may jump."""
-        t0, tf = self.t_span
-        inside = [t for term in self.terms for t in term.traits.breaks if t0 < t < tf]
-        return torch.tensor(inside if self.period is None else [], dtype=torch.float64)
-
-    def step_length(self, dt: float | None) -> float | None:
-        """The step that the user fixed, if any."""
-        dt = None if dt is None else positive("dt", dt)
-        if self.period is not None and dt not in (None, self.period):
-            raise ValueError(f"A map has its own step of {self.period:g}; leave out `dt`")
-        return self.period or dt
-
-    def grid(self, dt: float) -> TimeGrid:
-        """Steps of at most `dt` that land on every observation, output time and jump."""
-        ends = self._times("t_span", torch.tensor(self.t_span, dtype=torch.float64))
-        ends = ends if self.period is None else self._ticks
-        knots = torch.cat([ends, self.breaks, ends if self.outputs is None else self.outputs])
-        return TimeGrid.build(knots, self.likelihood.times if self.likelihood else ends[:0], dt)
-
-    def first_step(self, steps: int) -> float:
-        """A step of at most span / steps that resolves how the functions change with time.
-
-        Grids that halve can all miss a pulse or alias a wave, and so agree on a wrong answer. This
-        compares each function at scattered times with its value in the middle of their steps.
-        """
-        dt, x = self.span / steps, self.probe.x[0, :1] + 0.37
-        for term in (self.drift, self.diffusion.term, self.potential):
-            if term is None or not term.traits.timed:
-                continue
-            samples = min(4096 if term.vectorises else 256, max(64, 2**20 // x.numel()))
-            shares = torch.arange(1, samples + 1, dtype=torch.float64) * 0.6180339887498949 % 1
-            times, states = self.t_span[0] + self.span * shares, x.expand(samples, *x.shape)
-            values = term.along(times.to(x.device), states).detach()
-            variation = (values - values.median(0).values).abs().nansum()
-            while dt > self.span / 2**16:
-                grid = self.grid(dt)
-                middles = grid.middles[grid.nodes(times)].to(x.device)
-                missed = (values - term.along(middles, states).detach()).abs().nansum()
-                if not missed > 0.2 * variation + 1e-5 * values.abs().nansum():
-                    break
-                dt /= 2
-        return dt
 
     def confine(self, x: Tensor) -> Tensor:
         return confine(x, self.bounds)
@@ -238,7 +170,7 @@ class Model:
     def require_smooth(self, method: str, scheme: str | None = None) -> None:
         """Refuse what a method built on derivatives would silently get wrong."""
         if scheme == "heun":
-            raise ValueError(f"{method} has a second-order rule of its own; leave out `scheme`")
+            raise UnsupportedProblemError(f"{method} has a rule of its own; leave out `scheme`")
         if self.event is not None:
             raise UnsupportedProblemError(f"{method} cannot see an `event`. Use `Particles()`")
         for term in self.terms:

@@ -90,8 +90,9 @@ def root(cov: Tensor) -> Tensor:
         return (scale * varies)[..., None]
     factor, failed = torch.linalg.cholesky_ex(correlation + _JITTER * eye(cov))
     if failed.any():  # rounding has left an eigenvalue below zero
+        correlation = correlation.nan_to_num(0, 0, 0)
         lowest = torch.linalg.eigvalsh(correlation.detach())[..., :1, None].clamp(max=0)
-        factor = torch.linalg.cholesky(correlation + (_JITTER - 2 * lowest) * eye(cov))
+        factor = torch.linalg.cholesky_ex(correlation + (_JITTER - 2 * lowest) * eye(cov)).L
     return (scale * varies)[..., None] * factor
 
 

@@ -32,6 +32,7 @@ class Guide(ABC):
 
     arriving: Any
     leaving: Any
+    complete = True  # false if it is known to steer away from routes that matter
 
     def __init__(self, chain: Chain) -> None:
         self.chain, self.model = chain, chain.model

@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.resampling import identity, take
 from torch_pathint.particles import backward
 from torch_pathint.particles.smc import Run
-from torch_pathint.posterior import Marginals, Paths
 
 Cloud = tuple[Tensor, Tensor]  # values (n, *batch, d) and weights (n, *batch, 1)
 Moment = Callable[[Tensor, Tensor], Tensor]
@@ -105,9 +105,9 @@ class Smoother(_Clouds, Paths):
     @cached_property
     def _places(self) -> dict[int, Tensor]:
         run = self._runs[0]
-        if run.resamplings <= _FEW_RESAMPLINGS or not backward.possible(run.rollout):
+        collapsing = run.resamplings > _FEW_RESAMPLINGS
+        if not (collapsing and backward.possible(run.rollout) and self.model.unchanged()):
             return self._ancestors
-        self.model.require_unchanged()
         return self._trace(redraw=True)
 
     def _at(self, node: int, moment: Moment | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.chain import Chain
-from torch_pathint.errors import ExtinctionError
+from torch_pathint.errors import DivergenceError, ExtinctionError
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
 from torch_pathint.numerics.noise import derive_seed, resolve_seed
@@ -108,8 +108,8 @@ class Particles(Method):
 
         def unguided() -> smc.Run | None:
             try:
-                return None if plan is None else with_history(None)
-            except ExtinctionError:
+                return with_history(None) if plan is not None and model.unchanged() else None
+            except (ExtinctionError, DivergenceError):
                 return None
 
         nodes, own = rollout.grid.nodes(rollout.times).tolist(), lambda: with_history(plan)
@@ -141,6 +141,11 @@ def _history(rollout: Rollout) -> int:
 
 
 def _trouble(run: smc.Run, error: Tensor, tol: float) -> str | None:
+    if not run.complete:
+        return (
+            f"The problem has more than {pilot.MAX_MODES} routes, and the guide follows only some, "
+            "so log Z may be too low. Split the problem, or give a `guide` of your own"
+        )
     if not run.reliable.all():
         return (
             f"The error bar cannot be trusted: the weight fell on {run.least_ess.min():.3g} of "

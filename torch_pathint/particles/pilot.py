@@ -20,12 +20,14 @@ from torch_pathint.errors import (
 from torch_pathint.gaussian.method import Gaussian
 from torch_pathint.grid.method import Grid
 from torch_pathint.model.model import Model
+from torch_pathint.numerics.matrices import dot
 from torch_pathint.particles.plans import Around, OnMesh, Plan, Policy, at_times
 from torch_pathint.particles.smc import Run
-from torch_pathint.posterior import Posterior, Settings
+from torch_pathint.posterior import Mode, Posterior, Settings
 
 PILOT_N = 1024
-MAX_MODES = 8
+MAX_MODES = 32  # as many as the search is sure to find
+_EVENT_STARTS = 96  # routes into a set may differ in scale, and then few first guesses find each
 _ARRIVALS = [1, 0.7, 0.45, 0.25, 0.1]  # shares of the span after which a set might be reached
 _AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
 _GUIDE_NUMBERS = 2**22  # steps x batch x d^2
@@ -49,13 +51,27 @@ def given_plan(guide: Any) -> Plan | None:
         raise ValueError("A `guide` must hold states; solve for it without `record`")
     order = guide.times.argsort()
     if guide.modes:
-        return Around(guide.times[order], _paths(guide)[order])
+        paths, complete = _paths(guide)
+        return Around(guide.times[order], paths[order], complete=complete)
     mean, cov = (value.detach().double()[order, None] for value in (guide.mean, guide.cov))
     return Around(guide.times[order], mean, cov)
 
 
-def _paths(post: Posterior) -> Tensor:
-    return torch.stack([mode.x for mode in post.modes[:MAX_MODES]], 1).detach().double()
+def _paths(post: Posterior) -> tuple[Tensor, bool]:
+    """The modes that carry weight and lie apart, and whether they are few enough to be all."""
+    dt = post.times.diff().abs().to(post.log_z).view(-1, *[1] * post.mode.action.ndim)
+
+    def apart(a: Mode, b: Mode) -> bool:
+        """Whether their noises differ by two standard deviations, so that one cannot serve both."""
+        squared = (dot(a.p - b.p, a.velocity - b.velocity).abs()[:-1] * dt).sum(0)
+        return bool((squared + dot(a.p[0] - b.p[0], a.x[0] - b.x[0]).abs() > 4).any())
+
+    modes: list[Mode] = []
+    for mode in post.modes:
+        if mode.weight.max() > 1e-5 and all(apart(mode, other) for other in modes):
+            modes.append(mode)
+    paths = torch.stack([mode.x for mode in modes[:MAX_MODES]], 1).detach().double()
+    return paths, bool(sum(mode.weight.max() for mode in modes[MAX_MODES:]) < 1e-3)
 
 
 def choose(
@@ -65,7 +81,7 @@ def choose(
 
     A guide's variance falls with the step, so the trial is repeated on finer grids while that pays.
     """
-    dt, size = settings.dt or model.first_step(64), min(PILOT_N, n or PILOT_N)
+    dt, size = settings.dt or model.schedule.first_step(64), min(PILOT_N, n or PILOT_N)
     plain: list[Trial] = []
     for _ in range(1 if settings.dt else 8):
         try:
@@ -89,9 +105,11 @@ def choose(
             with contextlib.suppress(*_UNSUITED):
                 trials.append((plan, attempt(plan, dt, size)))
         best = _ranked([*best, *trials])
-        if trials and (suffices(best[0][1], 4 * _AFFORDABLE) or model.grid(dt).steps > 4096):
+        if trials and (
+            suffices(best[0][1], 4 * _AFFORDABLE) or model.schedule.grid(dt).steps > 4096
+        ):
             break
-        dt = float(model.grid(dt).lengths.max()) / 4
+        dt = float(model.schedule.grid(dt).lengths.max()) / 4
     if not best or best[0][0] is None:
         return None, None
     return best[0][0], best[0][1].rollout.chain.dt
@@ -136,7 +154,8 @@ def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
             plan = _instantons(chain, rough)
         elif not model.linear:
             found = Gaussian("mode", halvings=0).run(model, rough)
-            plan = Around(found.times, _paths(found))
+            paths, complete = _paths(found)
+            plan = Around(found.times, paths, complete=complete)
     if model.linear or model.event:
         return [plan]
     refined = plan.refined(chain)
@@ -155,7 +174,9 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
     def pull(x: Tensor) -> Tensor:
         return 5e3 * (g(x).reshape(x.shape[:-1]) / gap).clamp(max=0) ** 2
 
-    paths, targets, least = [], [], torch.full_like(gap, torch.inf)
+    paths: list[Tensor] = []
+    targets, least = [], torch.full_like(gap, torch.inf)
+    complete, room = True, _GUIDE_NUMBERS // (64 * model.origin.numel() * model.dim)
     for end in ends:
         seen = problem.observations
         early = problem.replace(
@@ -165,11 +186,14 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
             observations=None if seen is None else seen.between(-torch.inf, end),
         )
         with contextlib.suppress(*_UNSUITED):
-            found = Gaussian("mode", halvings=0).run(Model(early), settings)
+            starts = None if paths else max(8, min(_EVENT_STARTS, room))
+            found = Gaussian("mode", starts=starts, halvings=0).run(Model(early), settings)
             if (found.mode.action < least - 1).any():  # else the later path will serve
-                paths.append(at_times(found.times, _paths(found), times))
+                routes, whole = _paths(found)
+                complete &= whole
+                paths.append(at_times(found.times, routes, times))
                 targets += [end] * paths[-1].shape[1]
                 least = least.minimum(found.mode.action)
     if not paths:
         raise ConvergenceError("No path into the event's set was found")
-    return Around(times, torch.cat(paths, 1), targets=times.new_tensor(targets))
+    return Around(times, torch.cat(paths, 1), targets=times.new_tensor(targets), complete=complete)

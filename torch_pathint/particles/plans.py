@@ -51,6 +51,7 @@ class Around(Plan):
     mean: Tensor  # (K, R, *batch, d)
     cov: Tensor | None = None
     targets: Tensor | None = None  # (R,): when each path meets the event
+    complete: bool = True  # false if the paths leave out routes that matter
     firmness: float = 1.0  # below 1, psi is widened, which guards against its tails being heavy
 
     def __repr__(self) -> str:
@@ -78,6 +79,7 @@ class Around(Plan):
 
     def guide(self, chain: Chain) -> Guide:
         found, guide, dtype = self._surrogate(chain), MixtureGuide(chain), chain.model.dtype
+        guide.complete = self.complete
         level, future, node = found.levels, found.chain.future, found.node_weight
         curvature = self.firmness * (future.curvature + node.curvature)
         future = future._replace(curvature=self.firmness * future.curvature)
@@ -110,7 +112,7 @@ class OnMesh(Plan):
     def guide(self, chain: Chain) -> Guide:
         model, mesh = chain.model, Mesh(chain.model, self.box, self.points)
         times, places = chain.grid.times.unique(return_inverse=True)
-        sweeps = Sweeps(mesh, chain.grid, times, model.period is not None).run()
+        sweeps = Sweeps(mesh, chain.grid, times, model.period is not None).run(None)
         guide, shape = MeshGuide(chain, mesh), (len(places), *model.batch)
         future = sweeps.future[places].expand(-1, model.batch.numel(), -1)
         masses = (sweeps.past[places] * future).clamp(min=0)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.chain import Chain
-from torch_pathint.errors import DivergenceError
+from torch_pathint.errors import DivergenceError, ExtinctionError
 from torch_pathint.model.model import Model
 from torch_pathint.particles.history import Filter
 from torch_pathint.particles.smc import Run
@@ -39,13 +39,13 @@ def refine(
         256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), MAX_STATE // (4 * size))
     )
     n = fewest if given or hint is None else min(fewest, EXPLORING)
-    coarse_dt = settings.dt or hint or model.first_step(FIRST_STEPS)
+    coarse_dt = settings.dt or hint or model.schedule.first_step(FIRST_STEPS)
     compare = settings.dt is None and not (_exact(model) and (hint is None or model.linear))
     cost = 1 if hint is None else 5 if model.event is None else 25  # of a step, beside a plain one
     coarse: Run | None = None
     while True:
         dt, ratio = _finer(model, coarse_dt, settings.scheme) if compare else (coarse_dt, 1.0)
-        spare = MAX_WORK / (cost * n * size * model.grid(dt).steps)
+        spare = MAX_WORK / (cost * n * size * model.schedule.grid(dt).steps)
         may_shrink = compare and model.span / dt < MAX_STEPS
         may_shrink = may_shrink and (spare >= 4 or (not given and n > EXPLORING))
         try:
@@ -57,12 +57,17 @@ def refine(
                 raise
             coarse, coarse_dt = None, dt
             continue
+        except ExtinctionError:
+            if given or min(spare, MAX_STATE / (n * size)) < 8:
+                raise
+            coarse, n = None, 8 * n
+            continue
         bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
         if coarse is not None and may_shrink and _too_coarse(coarse, fine, ratio, tol):
             coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
             continue
         excess = float(((fine.variance + bias.square()) / tol**2).max())
-        if given or (excess <= 1 and fine.reliable.all() and n >= fewest):
+        if given or not fine.complete or (excess <= 1 and fine.reliable.all() and n >= fewest):
             return fine, bias
         wanted = min(16.0, max(2.0, 1.3 * excess)) if fine.reliable.all() else 16.0
         growth = min(max(wanted, fewest / n), spare, MAX_STATE / (n * size))
@@ -123,8 +128,13 @@ def _moment_shift(coarse: Run, fine: Run) -> tuple[Tensor, Tensor]:
     """How far the filter's mean and spread differ, in units of its spread; and the noise."""
     model = fine.rollout.model
     shared = fine.rollout.grid.times[-1:]
-    if model.outputs is not None and fine.kept and coarse.kept and fine.rollout.guide is None:
-        shared = torch.cat([model.outputs, shared])
+    if (
+        model.schedule.outputs is not None
+        and fine.kept
+        and coarse.kept
+        and fine.rollout.guide is None
+    ):
+        shared = torch.cat([model.schedule.outputs, shared])
 
     def moments(run: Run) -> Tensor:
         found = Filter(model, run.rollout.grid.nodes(shared).tolist(), lambda: run)

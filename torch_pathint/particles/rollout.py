@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -74,8 +74,8 @@ class Rollout:
     @functools.cached_property
     def times(self) -> Tensor:
         """The output times."""
-        if self.model.outputs is not None:
-            return self.model.outputs
+        if self.model.schedule.outputs is not None:
+            return self.model.schedule.outputs
         return self.grid.plot_times(min(127, _PLOT_NUMBERS // self.size))
 
     @property
@@ -92,7 +92,7 @@ class Rollout:
         x, log_weights = self.model.start.sample(shape, derive_seed(self.seed, 1), steer)
         return self.chain.first_state(x), log_weights
 
-    def legs(self, stops: Iterable[int], progress: bool | None) -> Iterator[tuple[int, int]]:
+    def legs(self, stops: Iterable[int], progress: bool | None) -> Iterable[tuple[int, int]]:
         """Pairs of nodes that cover the grid, from (0, 0) on, and end at each stop and observation.
 
         A leg is at most about the root of the number of steps, which bounds a gradient's memory.
@@ -100,10 +100,8 @@ class Rollout:
         steps = self.grid.steps
         longest = UNROLL * max(8, math.isqrt(steps) // UNROLL)
         nodes = {*stops, *self.chain.rows, *range(0, steps, longest), steps}
-        with progress_bar(steps, f"{self.n} particles", progress) as bar:
-            for first, last in itertools.pairwise([0, *sorted(nodes)]):
-                yield first, last
-                bar.update(last - first)
+        legs = list(itertools.pairwise([0, *sorted(nodes)]))
+        return progress_bar(legs, f"{self.n} particles", progress)
 
     def advance(
         self, x: Tensor, log_weights: Tensor, first: int, last: int

@@ -54,7 +54,7 @@ def simulate(
     """
     model = Model(problem, times, record)
     model.require_density("`simulate`")
-    dt, n, seed = model.step_length(dt), count("n", n), resolve_seed(seed)
+    dt, n, seed = model.schedule.step_length(dt), count("n", n), resolve_seed(seed)
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")
     rollout = Rollout(Chain(model, dt, scheme), n, seed, compile)

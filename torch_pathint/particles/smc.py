@@ -49,12 +49,16 @@ class Run:
     def pareto_k(self) -> Tensor:
         return pareto_k(self.worst_weights)
 
+    @property
+    def complete(self) -> bool:
+        return self.rollout.guide is None or self.rollout.guide.complete
+
     @cached_property
     def reliable(self) -> Tensor:
         """Whether enough particles always shared the weight for the variance to mean something."""
         n = self.rollout.n
         heavy = (self.pareto_k > 0.7) & (self.least_ess < n / 10)
-        return (self.least_ess >= min(50, n / 4)) & (self.variance < 1) & ~heavy
+        return (self.least_ess >= min(50, n / 4)) & (self.variance < 1) & ~heavy & self.complete
 
 
 def run(rollout: Rollout, threshold: float, keep: bool, progress: bool | None) -> Run:

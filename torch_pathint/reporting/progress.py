@@ -1,14 +1,16 @@
 """The progress bar of a long job."""
 
+from collections.abc import Collection, Iterable
+from typing import Any
+
 from tqdm.auto import tqdm
 
 
-def progress_bar(total: int, label: str, show: bool | None) -> tqdm:
-    """With `show=None` the bar appears on a terminal only, once the job has taken two seconds."""
+def progress_bar(items: Collection[Any], label: str, show: bool | None) -> Iterable[Any]:
+    """With `show=None` the bar appears on a terminal only, once the loop has taken two seconds."""
     return tqdm(
-        total=total,
+        items,
         desc=label,
-        unit="step",
         leave=False,
         delay=2 if show is None else 0,
         disable=None if show is None else not show,
