@@ -44,8 +44,11 @@ def chances(chain: Chain, found: Surrogate, targets: Tensor) -> tuple[Chances, C
         aim, lead, variance = mv(step.transition[k].mT, aim), lead + dot(aim, step.offset[k]), wider
     aims, leads, *variances = (torch.stack(field) for field in zip(*rows[::-1], strict=True))
 
+    # A curved set is not its tangent plane, so the chance must never become a sharp step.
+    blur = 0 if event.traits.degree <= 1 else 0.01 * variances[0][0]
+
     def standardised(variance: Tensor) -> Chances:
-        scale = torch.where(variance > 0, variance.rsqrt(), 0)
+        scale = torch.where(variance > 0, (variance + blur).rsqrt(), 0)
         lead = torch.where(variance > 0, leads * scale, _HOPELESS)
         at_target = Chances((aims * scale[..., None])[:, None], lead[:, None], 0 * lead[:, None])
         if model.reach is None:

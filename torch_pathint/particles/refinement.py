@@ -63,6 +63,7 @@ def refine(
             coarse, n = None, 8 * n
             continue
         bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
+        bias = bias * (not _exact(model))  # such runs were compared for their variance alone
         if coarse is not None and may_shrink and _too_coarse(coarse, fine, ratio, tol):
             coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
             continue
@@ -86,6 +87,8 @@ def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
     costs = [run.variance.max() * run.rollout.n * run.rollout.grid.steps for run in (coarse, fine)]
     if fine.rollout.guide is not None and _noisy(fine, tol) and costs[1] < costs[0]:
         return True
+    if _exact(fine.rollout.model):
+        return False
     gap, noise = (
         (coarse.log_z - fine.log_z) * fine.reliable,
         (coarse.variance + fine.variance).sqrt(),
@@ -104,7 +107,7 @@ def _exact(model: Model) -> bool:
         model.drift is model.potential is None
         and noise.degree == 0
         and not noise.timed
-        and model.event is None
+        and not model.reach
     )
 
 
