@@ -183,8 +183,10 @@ def test_velocity_field():
     torch.testing.assert_close(tp.velocity(bridge, 0.5, x), (1 - x) / 1.5)
 
 
-def test_compiled_newton_matches_eager():
+def test_compiled_newton_matches_eager(caplog):
+    caplog.set_level("INFO", "torch_pathint")
     eager, compiled = (
         tp.solve(known.b(), tp.Gaussian(starts=1), dt=0.5, compile=c) for c in (False, True)
     )
     torch.testing.assert_close(compiled.log_z, eager.log_z)
+    assert "without compilation" not in caplog.text

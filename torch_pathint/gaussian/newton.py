@@ -40,7 +40,7 @@ def minimise(action: Action, x: Tensor, p: Tensor) -> tuple[StepExpansion, Tenso
 
     Once each batch member has a minimum, paths that remain far worse are given up.
     """
-    propose, attempt = (Kernel(f, action.compile, dynamic=False) for f in (_propose, _attempt))
+    propose, attempt = (Kernel(f, action.compile, derivatives=True) for f in (_propose, _attempt))
     x, p = x.contiguous(), p.contiguous()
     penalty, previous = torch.zeros_like(p), torch.full_like(x[0, ..., 0], torch.inf)
     done = stuck = torch.zeros_like(previous, dtype=torch.bool)

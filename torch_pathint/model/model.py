@@ -35,7 +35,7 @@ class Model:
         self.span = self.t_span[1] - self.t_span[0]
         self.start = Start(problem.start, problem.start_std)
         self.batch, self.dim = _batch(problem, self.start), self.start.mean.shape[-1]
-        self.origin = self.start.mean.detach().expand(*self.batch, self.dim)
+        self.origin = self.start.mean.detach().clone().expand(*self.batch, self.dim)
         self.dtype, self.device = self.origin.dtype, self.origin.device
         self.bounds = self._bounds()
         self.probe = probe = Probe.of(problem, self.origin, self.bounds)

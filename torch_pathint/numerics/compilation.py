@@ -13,12 +13,13 @@ _MODELS_PER_PROCESS = 256
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], dynamic: bool, fuse: bool) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], derivatives: bool, fuse: bool) -> Callable[..., Any]:
     options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
-    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
+    compiled = torch.compile(function, fullgraph=True, dynamic=not derivatives, options=options)
     # Every model is one more specialisation of the same function, and the default allows eight.
-    settings = {"recompile_limit": _MODELS_PER_PROCESS, "trace_autograd_ops": True}
-    return torch._dynamo.config.patch(settings)(compiled)
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MODELS_PER_PROCESS)
+    return config.patch(trace_autograd_ops=True)(compiled) if derivatives else compiled
 
 
 @functools.cache
@@ -45,14 +46,18 @@ class Kernel:
     """A function that runs compiled if asked to, and eagerly once compilation has failed.
 
     It fails when the model branches in Python on a tensor, or when there is no C++ compiler.
-    Without `dynamic` each size compiles anew.
+    With `derivatives` it may call `torch.autograd.grad`, and each size compiles anew.
     With `fuse`, the `torch.stack` that ends most drifts is merged into the loops around it.
     """
 
     def __init__(
-        self, function: Callable[..., Any], compile: bool, dynamic: bool = True, fuse: bool = False
+        self,
+        function: Callable[..., Any],
+        compile: bool,
+        derivatives: bool = False,
+        fuse: bool = False,
     ) -> None:
-        self.function, self.options = function, (dynamic, fuse)
+        self.function, self.options = function, (derivatives, fuse)
         self.compiled = compile
         _keep_freed_memory()
 

@@ -22,9 +22,7 @@ def autograd_available() -> Iterator[None]:
 
 def variable(x: Tensor) -> Tensor:
     """A copy of `x` to differentiate by, which stays connected to the graph that made `x`."""
-    if x.requires_grad:
-        return x.view_as(x)
-    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
 def gradients(value: Tensor, inputs: Sequence[Tensor], graph: bool) -> Sequence[Tensor]:
