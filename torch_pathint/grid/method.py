@@ -32,7 +32,7 @@ class Grid(Method):
     Args:
         points: along each axis. None grows them until `log_z_error <= tol`.
         box: a `(low, high)` for each axis. None finds one with no mass at its edges.
-        max_work: about the most multiplications to spend on all meshes.
+        max_work: about the most multiplications to spend, for each 1,000 observations.
 
     >>> from torch_pathint import solve, systems
     >>> round(float(solve(systems.harmonic(), Grid(), tol=1e-4).log_z), 4)
@@ -131,6 +131,7 @@ class Grid(Method):
         first_dt = dt = settings.dt or min(_plot_step(model), model.schedule.first_step(64))
         size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
+        blocks = max(1, len(model.schedule.observed) / 1000)
         work, glance = 0.0, model.dim == 1
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
@@ -138,7 +139,7 @@ class Grid(Method):
             base = _base(model, dt, euler)
             grid = TimeGrid.build(base.times, base.times[base.observed], dt)
             sweeps = Sweeps(Mesh(model, box, round(size)), grid, base.times.unique(), euler)
-            if (work := work + sweeps.work()) > self.max_work:
+            if (work := work + sweeps.work() / blocks) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
                     raise UnsupportedProblemError(
                         f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} "
@@ -158,7 +159,7 @@ class Grid(Method):
                     continue
             if searching and glance:
                 glance = False
-                if wider := distant_mass(sweeps, settings.tol, self.max_work - work):
+                if wider := distant_mass(sweeps, settings.tol, blocks * (self.max_work - work)):
                     box, size = wider, size * _RATIO**2
                     continue
             if searching:
