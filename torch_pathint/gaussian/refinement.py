@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_pathint.gaussian.action import Action, StepExpansion
+from torch_pathint.gaussian.action import Action, Effort, StepExpansion
 from torch_pathint.gaussian.newton import minimise
 from torch_pathint.gaussian.search import (
     MAX_NUMBERS,
@@ -65,6 +65,7 @@ class Minima:
 def find_minima(
     model: Model,
     settings: Settings,
+    effort: Effort,
     starts: int | None,
     halvings: int | None,
     estimate: Callable[[Action, StepExpansion], Tensor],
@@ -77,7 +78,7 @@ def find_minima(
     )
     searches = 0
     while True:
-        action = Action(model, model.schedule.grid(dt), euler, bool(settings.compile))
+        action = Action(model, model.schedule.grid(dt), euler, effort)
         remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
         check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
         may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS
