@@ -3,7 +3,7 @@
 import time
 
 
-def race(contenders, rounds=8):
+def race(contenders, rounds=5):
     """Time each function: its first call, its best later call, and its result.
 
     Later calls take turns, so that a slow spell of the machine hits all contenders alike.

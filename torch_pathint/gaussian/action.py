@@ -11,7 +11,7 @@ which needs no inverse of the noise: where there is none, p is a Lagrange multip
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,13 +107,6 @@ class StepExpansion(Expansion):
         return rate(*(torch.add(*field.chunk(2)) for field in fields)).amax(0).nan_to_num(0, 0)
 
 
-class Effort(NamedTuple):
-    """How an action is to be minimised."""
-
-    compile: bool = False
-    converged: float = 1e-11  # a step's squared length, in standard deviations
-
-
 class Action:
     """The action on one grid, by Euler's rule or the trapezoidal rule.
 
@@ -121,10 +114,8 @@ class Action:
     time, so its error is a series in dt^2 whatever the noise.
     """
 
-    def __init__(
-        self, model: Model, grid: TimeGrid, euler: bool, effort: Effort | None = None
-    ) -> None:
-        self.model, self.grid, self.euler, self.effort = model, grid, euler, effort or Effort()
+    def __init__(self, model: Model, grid: TimeGrid, euler: bool, compile: bool = False) -> None:
+        self.model, self.grid, self.euler, self.compile = model, grid, euler, compile
         t, t_potential, dt = step_times(model, grid, euler).unbind(-1)
         first = dt if euler else dt / 2
         killing = t_potential.repeat(2), torch.cat([dt - first, first])
@@ -132,7 +123,7 @@ class Action:
         self.times = grid.times.to(model.device)
 
     def halved(self) -> "Action":
-        return Action(self.model, self.grid.halved(), self.euler, self.effort)
+        return Action(self.model, self.grid.halved(), self.euler, self.compile)
 
     def _costs(self, x: Tensor) -> Iterator[tuple[Any, Tensor]]:
         model, observed = self.model, self.grid.observed

@@ -12,7 +12,7 @@ from torch_pathint.errors import (
     UnsupportedProblemError,
 )
 from torch_pathint.gaussian import newton, shooting
-from torch_pathint.gaussian.action import Action, Effort, Expansion, StepExpansion
+from torch_pathint.gaussian.action import Action, Expansion, StepExpansion
 from torch_pathint.gaussian.correction import excess_cost
 from torch_pathint.gaussian.hamiltonian import Hamiltonian
 from torch_pathint.gaussian.loss import final_momentum
@@ -64,16 +64,8 @@ class Gaussian(Method):
         self._check(model, settings)
         shoots, corrected = self.solver == "shooting", self.estimate == "corrected"
         halvings = 0 if (shoots and not corrected) or model.period else self.halvings
-        effort = Effort(bool(settings.compile))
-        if self.estimate == "mode" and (settings.dt is None or halvings):
-            # The action is stationary, so its error is the square of the path's.
-            effort = effort._replace(
-                converged=max(effort.converged, min(1e-7, settings.tol**2 / 10))
-            )
         with torch.no_grad():
-            minima = find_minima(
-                model, settings, effort, self.starts, halvings, self._discrete_estimate
-            )
+            minima = find_minima(model, settings, self.starts, halvings, self._discrete_estimate)
             actions, discrete = zip(*minima.levels, strict=True)
             real, solutions = minima.real, discrete
             if shoots and minima.found.all():

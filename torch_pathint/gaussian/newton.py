@@ -16,6 +16,7 @@ from torch_pathint.numerics.matrices import diagonal, dot, mv, negative_part, to
 from torch_pathint.numerics.noise import generator
 
 MAX_ITERATIONS = 300
+_CONVERGED = 1e-11  # a step's squared length, in standard deviations
 _ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-10}  # below this, steps that stop shrinking
 _QUADRATIC = 1e-3  # below this the expansion is trusted without a line search
 _CRAWL = 2e-3  # a path whose recent steps average less than this fraction is given up
@@ -39,8 +40,7 @@ def minimise(action: Action, x: Tensor, p: Tensor) -> tuple[StepExpansion, Tenso
 
     Once each batch member has a minimum, paths that remain far worse are given up.
     """
-    compile, converged = action.effort
-    propose, attempt = (Kernel(f, compile, derivatives=True) for f in (_propose, _attempt))
+    propose, attempt = (Kernel(f, action.compile, derivatives=True) for f in (_propose, _attempt))
     x, p = x.contiguous(), p.contiguous()
     penalty, previous = torch.zeros_like(p), torch.full_like(x[0, ..., 0], torch.inf)
     done = stuck = torch.zeros_like(previous, dtype=torch.bool)
@@ -53,7 +53,7 @@ def minimise(action: Action, x: Tensor, p: Tensor) -> tuple[StepExpansion, Tenso
             chain = _convexified(here, definite | done | stuck)
             step = _step(here, chain, penalty)
         floor = _ROUNDING[action.model.dtype] * (1 + here.cost.abs())
-        still = (step.size < converged) | ((step.size < floor) & (step.size > previous / 2))
+        still = (step.size < _CONVERGED) | ((step.size < floor) & (step.size > previous / 2))
         done, stuck = done | (still & definite), stuck | ~step.size.isfinite()
         settled, previous, penalty = done | stuck, step.size, step.penalty
         if settled.all() or (iteration >= _PATIENCE and _hopeless(here.cost, done, settled)):

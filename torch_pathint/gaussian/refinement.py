@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_pathint.gaussian.action import Action, Effort, StepExpansion
+from torch_pathint.gaussian.action import Action, StepExpansion
 from torch_pathint.gaussian.newton import minimise
 from torch_pathint.gaussian.search import (
     MAX_NUMBERS,
@@ -21,6 +21,7 @@ from torch_pathint.gaussian.search import (
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.extrapolation import GRIDS, extrapolation_error, path_error
+from torch_pathint.numerics.matrices import diagonal
 from torch_pathint.numerics.resampling import identity
 from torch_pathint.numerics.scan import interleave
 from torch_pathint.posterior import Settings
@@ -65,7 +66,6 @@ class Minima:
 def find_minima(
     model: Model,
     settings: Settings,
-    effort: Effort,
     starts: int | None,
     halvings: int | None,
     estimate: Callable[[Action, StepExpansion], Tensor],
@@ -78,7 +78,7 @@ def find_minima(
     )
     searches = 0
     while True:
-        action = Action(model, model.schedule.grid(dt), euler, effort)
+        action = Action(model, model.schedule.grid(dt), euler, bool(settings.compile))
         remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
         check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
         may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS
@@ -123,11 +123,13 @@ def _follow(
                 known[action.grid.steps] = estimate(action, here)
         log_z = [known[action.grid.steps] for action, _ in minima.levels]
         paths = [here for _, here in minima.levels]
+        # A momentum this small moves the path by a tenth of the noise's own spread.
+        slight = 0.1 * diagonal(paths[0].noise).sum(0).amax(-1).rsqrt()
         errors = [
             extrapolation_error(log_z, order),
             extrapolation_error([here.action for here in paths], order),
             path_error([here.x[:: 2**k] for k, here in enumerate(paths)], order),
-            path_error([here.departure[:: 2**k] for k, here in enumerate(paths)], order),
+            path_error([here.departure[:: 2**k] for k, here in enumerate(paths)], order, slight),
         ]
         if minima.levels[0][0].model.timed:  # otherwise resolving the mode resolves its width too
             covs = [here.solved.cov[:: 2**k].flatten(-2) for k, here in enumerate(paths)]

@@ -32,8 +32,8 @@ def extrapolation_error(values: Sequence[Tensor], order: int) -> Tensor:
     return _discounted(move.abs(), (values[-1] - values[-2]).abs(), order)
 
 
-def path_error(paths: Sequence[Tensor], order: int) -> Tensor:
-    """The largest error along paths `(K, ..., d)`, relative to the size of the path."""
-    size = paths[-1].abs().amax((0, -1)) + torch.finfo(torch.float32).eps
+def path_error(paths: Sequence[Tensor], order: int, floor: Tensor | float = 0) -> Tensor:
+    """The largest error along paths `(K, ..., d)`, relative to their size plus `floor`."""
+    size = paths[-1].abs().amax((0, -1)) + floor + torch.finfo(torch.float32).eps
     move = (extrapolate(paths, order) - extrapolate(paths[:-1], order)).abs().amax((0, -1))
     return _discounted(move, (paths[-1] - paths[-2]).abs().amax((0, -1)), order) / size
