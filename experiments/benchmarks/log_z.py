@@ -80,7 +80,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--particles-python", required=True, help="a Python that has `particles`")
     parser.add_argument("--seconds", type=float, default=2.0)
-    parser.add_argument("--repeats", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=12)
     torch.set_num_threads(1)
     for name in ("precise", "sparse"):
         compare(name, parser.parse_args())
