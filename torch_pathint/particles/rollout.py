@@ -143,6 +143,7 @@ class Rollout:
             else:
                 x, log_weights = advance(self.chain, self.guide, table, times, x, log_weights, xi)
             first += steps
+            del xi  # so that the next block of noise can take its memory
         return x, log_weights
 
     def _steered(self, k: int, x: Tensor) -> tuple[Tensor, Tensor | float]:
