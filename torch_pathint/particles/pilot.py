@@ -26,7 +26,7 @@ from torch_pathint.particles.smc import Run
 from torch_pathint.posterior import Mode, Posterior, Settings
 
 PILOT_N = 1024
-MAX_MODES = 32  # as many as the search is sure to find
+MAX_MODES = 32  # the search stops at 256 first guesses, and wants 8 for each minimum
 _EVENT_STARTS = 96  # routes into a set may differ in scale, and then few first guesses find each
 _ARRIVALS = [1, 0.7, 0.45, 0.25, 0.1]  # shares of the span after which a set might be reached
 _AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
@@ -99,6 +99,8 @@ def choose(
     if plain and suffices(plain[0][1], n or _AFFORDABLE):
         return None, None
     plans, best = _candidates(Chain(model, dt, settings.scheme), settings), plain
+    if not plans:
+        return None, None
     for _ in range(1 if settings.dt else 3):
         trials = []
         for plan in plans:
