@@ -90,3 +90,40 @@ def test_mass_at_the_edge_is_noticed():
 def test_ten_dimensions_are_refused():
     with pytest.raises(tp.UnsupportedProblemError, match=r"10\^18.*`Particles"):
         tp.solve(tp.systems.lorenz96(10), tp.Grid())
+
+
+@pytest.mark.parametrize(("level", "speed"), [(1.0, 0.0), (7.0, 0.0), (2.0, -1.5), (3.0, 2.0)])
+def test_reach_matches_the_inverse_gaussian_law(level, speed):
+    level = torch.tensor(level, dtype=torch.float64, requires_grad=True)
+    problem = brownian(drift=lambda t, x: speed, event=tp.Reach(lambda x: x - level))
+    direct, mirrored = (torch.special.log_ndtr(s * speed - level) for s in (1, -1))
+    exact = direct.logaddexp(2 * speed * level + mirrored)
+    post = tp.solve(problem, tp.Grid())
+    assert abs(post.log_z - exact) < 3 * post.log_z_error
+    found, wanted = (torch.autograd.grad(value, level)[0] for value in (post.log_z, exact))
+    assert found == pytest.approx(float(wanted), rel=0.03)
+
+
+def test_reach_in_two_dimensions_with_its_field():
+    event = tp.Reach(lambda x: x.sum(-1) / math.sqrt(2) - 2)
+    post = tp.solve(tp.Problem(None, 1.0, vector(0, 0), (0, 1), event=event), times=[0.5, 1])
+    assert abs(post.log_z - math.log(math.erfc(math.sqrt(2)))) < 3 * post.log_z_error
+    points = torch.cartesian_prod(*post.field.axes)
+    near = points.norm(dim=-1) < 2
+    chance = torch.erfc(-event.g(points)).clamp(max=1)
+    assert (post.field.log_z[0].flatten().exp() - chance)[near].abs().max() < 0.1
+    assert post.mean[-1].sum() / math.sqrt(2) == pytest.approx(2, abs=0.01)  # by reflection
+
+
+def test_escape_over_a_barrier_grows_at_kramers_rate():
+    def chance(tf):
+        event = tp.Reach(lambda x: x - 0.5)
+        well = tp.systems.double_well(diffusion=0.2, start=vector(-1), t_span=(0, tf), event=event)
+        return tp.solve(well).log_z.exp()
+
+    x = torch.linspace(-2, 0.5, 10_001, dtype=torch.float64)
+    height = (x**4 / 4 - x**2 / 2) / 0.02
+    mean_time = torch.trapezoid(
+        height.exp()[1:] * torch.cumulative_trapezoid((-height).exp(), x), x[1:]
+    )
+    assert (chance(40) - chance(10)) / 30 == pytest.approx(0.02 / float(mean_time), rel=0.02)

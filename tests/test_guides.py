@@ -146,3 +146,10 @@ def test_default_finds_weight_that_hides(problem, log_z):
 def test_too_many_routes_are_flagged():
     with pytest.warns(tp.ReliabilityWarning):
         assert not tp.solve(squares_seen(6), tp.Particles(500), dt=0.05, seed=0).reliable
+
+
+def test_paths_that_wait_before_they_escape_are_counted():
+    event = tp.Reach(lambda x: x[..., 0] - 0.5)
+    well = tp.systems.double_well(diffusion=0.2, t_span=(0, 10), event=event)
+    post = tp.solve(well.replace(start=-torch.ones(3)), tp.Particles(4000), dt=0.04, seed=0)
+    assert abs(post.log_z - tp.solve(well).log_z) < 4 * post.log_z_error < 0.6

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_pathint.errors import NonFiniteError
-from torch_pathint.grid.mesh import Box, Mesh
+from torch_pathint.grid.mesh import Box
+from torch_pathint.grid.passage import mesh_for
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.matrices import diagonal
@@ -39,9 +40,7 @@ def _profiles(sweeps: Sweeps) -> Tensor:
     mesh, found = sweeps.mesh, []
     for masses, weight in ((sweeps.past * sweeps.future, 1), (sweeps.past, _FILTER_WEIGHT)):
         masses = masses.abs().flatten(0, 1)
-        masses = (
-            (weight * masses / masses.sum(-1, keepdim=True)).nan_to_num(1).unflatten(1, mesh.shape)
-        )
+        masses = mesh.merged((weight * masses / masses.sum(-1, keepdim=True)).nan_to_num(1))
         slices = (
             masses.movedim(i + 1, 1).reshape(len(masses), mesh.points, -1)
             for i in range(len(mesh.shape))
@@ -83,12 +82,13 @@ def distant_mass(sweeps: Sweeps, tol: float, max_work: float) -> Box | None:
     mesh = sweeps.mesh
     low, high = mesh.x[0], mesh.x[-1]
     box = _within_bounds(mesh.model, 2 * low - high, 2 * high - low)
-    wide = Sweeps(Mesh(mesh.model, box, 3 * mesh.points), sweeps.grid, sweeps.times, sweeps.euler)
     try:
+        wider = mesh_for(mesh.model, box, 3 * mesh.points)
+        wide = Sweeps(wider, sweeps.grid, sweeps.times, sweeps.euler)
         if wide.work() > max_work / 8:
             return None
         wide.run(False, blur=1.5)
     except NonFiniteError:  # the functions need not be defined so far out
         return None
-    outside = (wide.mesh.x[:, 0] < low) | (wide.mesh.x[:, 0] > high)
+    outside = (wider.axes[0] < low) | (wider.axes[0] > high)
     return box if _profiles(wide)[0, outside].sum() > max(tol, 1e-3) else None

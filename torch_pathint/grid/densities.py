@@ -92,11 +92,13 @@ def field(smoother: Smoother, filtered: Filter, sweeps: Sweeps, picks: Tensor) -
     mesh, model = sweeps.mesh, sweeps.model
 
     def shaped(values: Tensor) -> Tensor:
-        values = values.expand(-1, model.batch.numel(), -1)
+        values = values.expand(-1, model.batch.numel(), *values.shape[2:])
         return values.reshape(len(picks), *model.batch, *mesh.shape).to(model.dtype)
 
-    smooth, past = (law.masses.clamp(min=0) / mesh.spacing.prod() for law in (smoother, filtered))
-    log_z = sweeps.future[picks].clamp(min=1e-300).log() + sweeps.log_scales[picks]
+    smooth, past = (
+        mesh.merged(law.masses.clamp(min=0)) / mesh.spacing.prod() for law in (smoother, filtered)
+    )
+    log_z = mesh.unreached(sweeps.future[picks]).clamp(min=1e-300).log() + sweeps.log_scales[picks]
     return Field(
         tuple(axis.to(model.dtype) for axis in mesh.axes),
         shaped(smooth),

@@ -72,10 +72,8 @@ class Generator:
         terms = [*b.unbind(-1), *b.abs().unbind(-1), *diagonal(nu).unbind(-1)]
         terms += [nu[..., i, j] for i, j in pairs if mixed] + [potential - self.floor]
         offsets, table = _stencils(d, mixed)
-        self.weights = table.to(b) @ torch.stack(
-            torch.broadcast_tensors(*terms), 1
-        )  # (B, offsets, G)
-        self.neighbours = mesh.neighbours(offsets)
+        weights = table.to(b) @ torch.stack(torch.broadcast_tensors(*terms), 1)  # (B, offsets, G)
+        self.weights, self.neighbours = mesh.connect(weights, mesh.neighbours(offsets))
         self.rate = float(self.weights.detach().abs().sum(1).max())  # bounds every eigenvalue
 
     def apply(self, values: Tensor, adjoint: bool) -> Tensor:

@@ -21,7 +21,9 @@ SUBCELLS = {1: 256, 2: 6, 3: 3}  # per axis
 
 
 class Mesh:
-    """`points` nodes along each axis of `box`."""
+    """`points` nodes along each axis of `box`. A subclass may stack several layers of them."""
+
+    counted: Tensor | None = None  # if given, the weight `(B, G)` of ending at each point
 
     def __init__(self, model: Model, box: Box, points: int) -> None:
         self.model, self.box, self.points = model, box, points
@@ -36,9 +38,21 @@ class Mesh:
     def _neighbours(self, offsets: tuple[tuple[int, ...], ...]) -> Tensor:
         """Each point's neighbour at each offset, flattened. The edge stands in for the outside."""
         line = torch.arange(self.points, device=self.x.device)
-        cells = torch.cartesian_prod(*[line] * self.model.dim).view(self.size, -1)
+        cells = torch.cartesian_prod(*[line] * self.model.dim).view(-1, self.model.dim)
         moved = (cells + line.new_tensor(offsets)[:, None]).clamp(0, self.points - 1)
         return dot(moved, self.strides).flatten()
+
+    def connect(self, weights: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+        """A stencil's weights `(B, offsets, G)` and `neighbours`, with any links between layers."""
+        return weights, neighbours
+
+    def merged(self, masses: Tensor) -> Tensor:
+        """Masses `(..., G)` as `(..., *shape)`, summed over the layers."""
+        return masses.unflatten(-1, (-1, *self.shape)).sum(-1 - len(self.shape))
+
+    def unreached(self, values: Tensor) -> Tensor:
+        """The values `(..., B, G)` for a path that starts afresh at each point of one layer."""
+        return values
 
     def evaluate(self, function: Callable[[Tensor], Tensor], x: Tensor | None = None) -> Tensor:
         """A function of states `(G, *batch, d)` as `(B, G, ...)`."""

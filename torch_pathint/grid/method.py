@@ -9,7 +9,8 @@ from torch import Tensor
 from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.grid.box import better_box, distant_mass, edge_mass, first_box
 from torch_pathint.grid.densities import Filter, Smoother, field
-from torch_pathint.grid.mesh import Box, Mesh
+from torch_pathint.grid.mesh import Box
+from torch_pathint.grid.passage import mesh_for
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import as_finite, count, positive
@@ -61,9 +62,8 @@ class Grid(Method):
         with torch.no_grad():
             sweeps, dt, error, settled = self._refine(model, settings)
         if model.differentiable:
-            sweeps = Sweeps(sweeps.mesh, sweeps.grid, sweeps.times, sweeps.euler).run(
-                settings.progress
-            )
+            mesh = mesh_for(model, sweeps.mesh.box, sweeps.mesh.points)
+            sweeps = Sweeps(mesh, sweeps.grid, sweeps.times, sweeps.euler).run(settings.progress)
         mesh, times = sweeps.mesh, model.schedule.outputs
         if times is None:
             times = sweeps.times[
@@ -111,8 +111,13 @@ class Grid(Method):
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`Grid` has a rule of its own; leave out `scheme`")
         model.require_density("`Grid`")
-        if model.reach is not None:
-            raise UnsupportedProblemError("`Grid` cannot follow a `Reach` event. Use `Particles()`")
+        if model.reach is not None and (
+            model.reach.traits.jumps or not model.full_rank or _is_chain(model, settings)
+        ):
+            raise UnsupportedProblemError(
+                "To follow a `Reach` event, `Grid` needs continuous time, a smooth `g` and noise "
+                "on every coordinate. Use `Particles()`"
+            )
         if model.potential is not None and model.potential.discontinuous():
             raise UnsupportedProblemError(
                 "`Grid` cannot place the wall or jump in `potential`. Use `Particles()`"
@@ -127,7 +132,7 @@ class Grid(Method):
 
         The error comes from the last three meshes, so given `points` are preceded by two coarser.
         """
-        euler = model.period is not None or (settings.scheme == "euler" and settings.dt is not None)
+        euler = _is_chain(model, settings)
         first_dt = dt = settings.dt or min(_plot_step(model), model.schedule.first_step(64))
         size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
@@ -138,7 +143,7 @@ class Grid(Method):
         while True:
             base = _base(model, dt, euler)
             grid = TimeGrid.build(base.times, base.times[base.observed], dt)
-            sweeps = Sweeps(Mesh(model, box, round(size)), grid, base.times.unique(), euler)
+            sweeps = Sweeps(mesh_for(model, box, round(size)), grid, base.times.unique(), euler)
             if (work := work + sweeps.work() / blocks) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
                     raise UnsupportedProblemError(
@@ -168,13 +173,17 @@ class Grid(Method):
             levels.append((sweeps.log_z, torch.stack([law.mean, law.std]).double()))
             last = sweeps, dt
             if len(levels) >= 3:
-                error = _error([log_z for log_z, _ in levels[-3:]], erratic=model.weight_jumps)
+                error = _error([log_z for log_z, _ in levels[-3:]], model)
                 if self.points is not None:
                     return *last, error, True
                 if (error <= settings.tol).all() and _moments_agree(levels, settings.tol):
                     return *last, error, True
             size *= _RATIO
             dt = dt / _RATIO if model.timed and settings.dt is None else dt
+
+
+def _is_chain(model: Model, settings: Settings) -> bool:
+    return model.period is not None or (settings.scheme == "euler" and settings.dt is not None)
 
 
 def _plot_step(model: Model) -> float:
@@ -187,14 +196,17 @@ def _base(model: Model, dt: float, euler: bool) -> TimeGrid:
     return model.schedule.grid(dt if euler else max(dt, _plot_step(model)))
 
 
-def _error(values: list[Tensor], erratic: bool) -> Tensor:
+def _error(values: list[Tensor], model: Model) -> Tensor:
     """The rest of a geometric series, at the ratio observed but no better than third order.
 
     Where a jump falls within its cell changes from mesh to mesh, so then there is no series.
+    The boundary of a `Reach` is placed to second order, with an error that is just as uneven.
     """
     before, change = torch.stack(torch.broadcast_tensors(*values)).diff(dim=0).abs()
-    if erratic:
+    if model.weight_jumps:
         return before + change + 1e-9
+    if model.reach is not None:
+        return torch.maximum(change, before / _RATIO**2) + 1e-9
     ratio = (before / change).nan_to_num(1).clamp(_RATIO, _RATIO**3)
     return torch.maximum(change, before / _RATIO**6) / (ratio - 1) + 1e-9
 

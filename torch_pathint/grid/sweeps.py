@@ -112,6 +112,8 @@ class Sweeps:
             found.append(
                 [part[0] for part in self._weights("terminal", cost, self.grid.times[-1:])]
             )
+        if node == self.grid.steps and (counted := self.mesh.counted) is not None:
+            found.append([counted, counted.new_zeros(1, 1)])
         return found
 
     def log_weight(self, node: int) -> Tensor:

@@ -58,7 +58,9 @@ def chances(chain: Chain, found: Surrogate, targets: Tensor) -> tuple[Chances, C
         speed = 0 if model.drift is None else model.drift(t0, mean.gather(0, index))[0]
         inward = -dot(normal[..., 0, :].gather(0, index)[0], speed + 0 * mean[0])
         rate = (inward.clamp(min=0) * -lead[1] * scale[1]).clamp(min=0)
-        return _at_any_time(chain.grid.times.to(mean.device), mean, at_target, target, rate)
+        times = chain.grid.times.to(mean.device)
+        found = _at_any_time(times, mean, at_target, target, rate)
+        return found if model.drift is None else _with_floor(times, found)
 
     return standardised(variances[0]), standardised(variances[1])
 
@@ -81,3 +83,15 @@ def _at_any_time(
     extra = aim.expand(len(path), *aim.shape), lead, share.log()
     pairs = zip(own._replace(log_share=by_reflection), extra, strict=True)
     return Chances(*(torch.cat(pair, 1) for pair in pairs))
+
+
+def _with_floor(times: Tensor, odds: Chances) -> Chances:
+    """Add a term for falling back to the start and trying again, which a drift makes possible.
+
+    Without it, every particle is driven along one path, and those that wait are never seen.
+    """
+    at_start = (odds.log_share[:1] + torch.special.log_ndtr(odds.lead[:1])).logsumexp(1, True)
+    left = ((times[-1] - times) / (times[-1] - times[0])).view(-1, *[1] * (at_start.ndim - 1))
+    log_share = (at_start + (2 * left).log()).clamp(max=math.log(0.1))
+    floor = Chances(0 * odds.aim[:, :1], torch.full_like(log_share, 10), log_share)
+    return Chances(*(torch.cat(pair, 1) for pair in zip(odds, floor, strict=True)))

@@ -45,8 +45,9 @@ def given_plan(guide: Any) -> Plan | None:
         return guide
     if not isinstance(guide, Posterior):
         return Policy(guide)
-    if isinstance(guide.method, Grid) and guide.method.box and guide.method.points:
-        return OnMesh(guide.method.box, guide.method.points)
+    method = guide.method
+    if isinstance(method, Grid) and method.box and method.points and not guide.smoothed.model.reach:
+        return OnMesh(method.box, method.points)
     if guide.smoothed.model.record is not None:
         raise ValueError("A `guide` must hold states; solve for it without `record`")
     order = guide.times.argsort()
@@ -142,7 +143,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
     model = Model(chain.model.problem)
     rough = replace(settings, dt=model.period, scheme=None, tol=0.05, compile=False)
-    if model.dim == 1 and not (model.linear or model.weight_jumps):
+    if model.dim == 1 and not (model.linear or model.weight_jumps or model.reach):
         with contextlib.suppress(*_UNSUITED):
             found = Grid(max_work=3e9).run(model, rough)
             if found.trouble is None and (plan := given_plan(found)) is not None:
