@@ -21,6 +21,8 @@ bench: .venv/bench .venv/particles
 	$(BIN)/python -m experiments.benchmarks.modes
 	$(BIN)/python -m experiments.benchmarks.log_z --particles-python .venv/particles/bin/python
 	$(BIN)/python -m experiments.benchmarks.scaling
+	$(BIN)/python -m experiments.benchmarks.mppi
+	$(BIN)/python -m experiments.benchmarks.training
 	$(BIN)/python -m experiments.large_simulation
 
 # Installs the package and one extra, at the tested versions.

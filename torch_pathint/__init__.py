@@ -2,7 +2,14 @@
 
 from torch_pathint import nn, systems
 from torch_pathint.comparing import compare
+from torch_pathint.control.cost_to_go import CostToGo
+from torch_pathint.control.evaluation import Evaluation, evaluate, optimality_gap
+from torch_pathint.control.mppi import MPPI
+from torch_pathint.control.storage import load_policy
+from torch_pathint.control.task import ControlProblem
+from torch_pathint.control.training import train
 from torch_pathint.errors import (
+    CheckpointError,
     ConvergenceError,
     DivergenceError,
     ExtinctionError,
@@ -24,9 +31,14 @@ from torch_pathint.posterior import Mode, Posterior
 from torch_pathint.solving import solve, velocity
 
 __all__ = [
+    "MPPI",
+    "CheckpointError",
+    "ControlProblem",
     "ConvergenceError",
+    "CostToGo",
     "DivergenceError",
     "EndIn",
+    "Evaluation",
     "ExtinctionError",
     "Gaussian",
     "Grid",
@@ -43,10 +55,14 @@ __all__ = [
     "Simulation",
     "UnsupportedProblemError",
     "compare",
+    "evaluate",
+    "load_policy",
     "nn",
+    "optimality_gap",
     "shooting_loss",
     "simulate",
     "solve",
     "systems",
+    "train",
     "velocity",
 ]

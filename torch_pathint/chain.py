@@ -46,8 +46,10 @@ class Chain:
     additive, and otherwise a smaller error of first order.
     """
 
-    def __init__(self, model: Model, dt: float, scheme: str | None) -> None:
-        self.model, self.dt, self.grid = model, dt, model.schedule.grid(dt)
+    def __init__(self, model: Model, dt: float | TimeGrid, scheme: str | None) -> None:
+        self.model = model
+        self.grid = dt if isinstance(dt, TimeGrid) else model.schedule.grid(dt)
+        self.dt = float(dt.lengths.max()) if isinstance(dt, TimeGrid) else dt
         self.scheme = resolve_scheme(model, scheme)
         self.euler = self.scheme == "euler"
         rough = model.weight_jumps or model.reach or model.diffusion.traits.degree > 0
@@ -139,5 +141,5 @@ class Chain:
                 model.confine(x)[None], slice(row, row + 1)
             )[0]
         if model.terminal is not None and node == self.grid.steps:
-            weights["terminal"] = -model.terminal(self.times[-1, 1], x)
+            weights[model.terminal.name] = -model.terminal(self.times[-1, 1], x)
         return weights

@@ -21,5 +21,9 @@ class ConvergenceError(RuntimeError):
     """An optimiser or an ODE solver did not converge."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or belongs to another model or a later release."""
+
+
 class ReliabilityWarning(UserWarning):
     """The result missed `tol`, or its error bar cannot be trusted."""

@@ -19,7 +19,7 @@ from torch_pathint.numerics.noise import derive_seed
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
 
-_GRID_WORK = 6e9
+GRID_WORK = 6e9
 
 
 @overload
@@ -92,16 +92,9 @@ def _default(model: Model, settings: Settings) -> Posterior:
         post = Kalman().run(model, settings)
         post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
         return post
-    obstacle = f"The problem has {model.dim} dimensions"
-    if settings.dt is not None and model.period is None:
-        obstacle = "`dt` asks for a discrete chain"
-    elif model.bounds is not None:
-        obstacle = "The problem has `bounds`"
-    elif model.dim == 2 and model.weight_jumps:
-        obstacle = "The weight jumps, which a grid resolves slowly"
-    elif model.dim <= 2:
+    if (obstacle := grid_obstacle(model, settings)) is None:
         try:
-            post = Grid(max_work=_GRID_WORK).run(model, settings)
+            post = Grid(max_work=GRID_WORK).run(model, settings)
             if post.trouble is None:
                 post.reason = "The problem has few enough dimensions for a grid"
                 return post
@@ -111,6 +104,17 @@ def _default(model: Model, settings: Settings) -> Posterior:
     post = Particles().run(model, settings)
     post.reason = f"{obstacle}, so paths were sampled"
     return post
+
+
+def grid_obstacle(model: Model, settings: Settings) -> str | None:
+    """Why the default does not try `Grid`, if it does not."""
+    if settings.dt is not None and model.period is None:
+        return "`dt` asks for a discrete chain"
+    if model.bounds is not None:
+        return "The problem has `bounds`"
+    if model.dim == 2 and model.weight_jumps:
+        return "The weight jumps, which a grid resolves slowly"
+    return f"The problem has {model.dim} dimensions" if model.dim > 2 else None
 
 
 def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor:

@@ -95,16 +95,33 @@ class Mesh:
 
     def _line(self, i: int, mean: Tensor, variance: Tensor) -> Tensor:
         """A Gaussian along one axis. One narrower than a cell becomes interpolation weights."""
-        axis, h, count = self.axes[i], self.spacing[i], _INTERPOLATION_POINTS
+        axis, h = self.axes[i], self.spacing[i]
         wide = variance > h**2
         density = torch.distributions.Normal(mean, torch.where(wide, variance, 1).sqrt(), False)
         z, weights = (value.to(mean).flatten() for value in normal_rule(1))
-        place = (mean + (variance + 1e-300).sqrt() * z - axis[0]) / h
-        first = (place.detach().floor() - (count // 2 - 1)).clamp(0, self.points - count).long()
-        nodes = torch.arange(count, device=axis.device)
-        own = nodes[:, None] == nodes
-        factors = ((place - first)[..., None, None] - nodes) / (nodes[:, None] - nodes + own)
-        lagrange = torch.where(own, 1, factors).prod(-1) * weights[:, None]
+        nodes, lagrange = self._lagrange((mean + (variance + 1e-300).sqrt() * z - axis[0]) / h)
         narrow = mean.new_zeros(len(mean), self.points)
-        narrow = narrow.scatter_add(1, (first[..., None] + nodes).flatten(1), lagrange.flatten(1))
+        narrow = narrow.scatter_add(1, nodes.flatten(1), (lagrange * weights[:, None]).flatten(1))
         return torch.where(wide, density.log_prob(axis).exp() * h, narrow)
+
+    def _lagrange(self, place: Tensor) -> tuple[Tensor, Tensor]:
+        """The nodes of an axis that lie about places on it, counted in cells; and their weights."""
+        count = _INTERPOLATION_POINTS
+        first = (place.detach().floor() - (count // 2 - 1)).clamp(0, self.points - count).long()
+        nodes = torch.arange(count, device=place.device)
+        others = (nodes[:, None] + nodes[1:]) % count
+        factors = ((place - first)[..., None, None] - others) / (nodes[:, None] - others)
+        return first[..., None] + nodes, functools.reduce(torch.mul, factors.unbind(-1))
+
+    def interpolate(self, values: Tensor, x: Tensor) -> Tensor:
+        """A function `(B, G)` at states `(n, *batch, d)`, as `(n, members)`; NaN off the mesh."""
+        place = (x.double().reshape(len(x), -1, x.shape[-1]) - self.x[0]) / self.spacing
+        nodes, weights = self._lagrange(place)
+        index = (torch.arange(len(values), device=x.device) * self.size)[:, None]
+        share = weights.new_ones(1)
+        for i, stride in enumerate(self.strides):
+            index = (index[..., None] + stride * nodes[..., i, None, :]).flatten(-2)
+            share = (share[..., None] * weights[..., i, None, :]).flatten(-2)
+        found = values.flatten()[index]
+        known = found.isfinite().all(-1) & ((place >= 0) & (place <= self.points - 1)).all(-1)
+        return torch.where(known, (found.nan_to_num(0) * share).sum(-1), torch.nan)

@@ -17,7 +17,8 @@ class PassageMesh(Mesh):
 
     def __init__(self, model: Model, box: Box, points: int) -> None:
         super().__init__(model, box, points)
-        assert (reach := model.reach) is not None
+        reach = model.reach
+        assert reach is not None
         t = self.x.new_tensor(model.t_span[0])
         self.g = self.evaluate(lambda x: reach(t, x))
         check_finite("event", self.g, float(t), self.x.expand(len(self.g), -1, -1))
@@ -51,7 +52,8 @@ class PassageMesh(Mesh):
         return torch.cat([masses * self.waiting, masses * ~self.waiting], 1)
 
     def unreached(self, values: Tensor) -> Tensor:
-        return torch.where(self.waiting, *values.chunk(2, -1))
+        before, after = values.chunk(2, -1)
+        return torch.where(self.waiting, before, after)
 
 
 def mesh_for(model: Model, box: Box, points: int) -> Mesh:

@@ -142,20 +142,30 @@ class Sweeps:
             masses = self._weigh(k + 1, masses)[0]
         return masses
 
+    def final(self) -> tuple[Tensor, Tensor]:
+        """`future` at the last node, and its log scale."""
+        return torch.ones_like(self.mesh.x[None, :, 0]), self.mesh.x.new_zeros(1, 1)
+
+    def pull(
+        self, node: int, values: Tensor, log_scale: Tensor, length: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`future`, moved from a node through its weights and the step into it, or part of that."""
+        values, gain = self._weigh(node, values)
+        if node and (length := length or self.lengths[node - 1]):
+            values, step_gain = self._propagator(node - 1)(values, length, False)
+            gain = gain + step_gain
+        return values, log_scale + gain
+
     def run(self, progress: bool | None, blur: float = 0) -> "Sweeps":
         """Compute `log_z` `(B,)`, and `future`, `log_scales` and `past`, each `(K, B, ...)`."""
         kept: dict[int, tuple[Tensor, Tensor]] = {}
-        values, log_scale = torch.ones_like(self.mesh.x[None, :, 0]), self.mesh.x.new_zeros(1, 1)
+        values, log_scale = self.final()
         wanted = set(self.nodes)
         label = f"{self.mesh.size} points"
         for node in progress_bar(range(self.grid.steps, -1, -1), label, progress):
             if node in wanted:
                 kept[node] = values, log_scale
-            values, gain = self._weigh(node, values)
-            log_scale = log_scale + gain
-            if node and self.lengths[node - 1]:
-                values, gain = self._propagator(node - 1)(values, self.lengths[node - 1], False)
-                log_scale = log_scale + gain
+            values, log_scale = self.pull(node, values, log_scale)
         start = self.mesh.start(blur)
         self.log_z = (start * values).sum(-1).log() + log_scale[:, 0]
         parts = zip(*(kept.pop(node) for node in self.nodes), strict=True)

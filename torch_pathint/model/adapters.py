@@ -54,3 +54,15 @@ class TorchsdeDrift(nn.Module):
             return drift + pull(g)[0] / 2
         push = torch.func.vjp(pull, g)[1]  # the transpose of a transpose: the Jacobian itself
         return drift + sum(push((g[..., j],))[0][..., j] for j in range(g.shape[-1])) / 2
+
+
+class Renamed(nn.Module):
+    """A function that stands for another argument of the user's, which messages should name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+
+def name_of(function: Any, default: str) -> str:
+    return function.name if isinstance(function, Renamed) else default

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_pathint.model.adapters import name_of
 from torch_pathint.model.term import Probe, Term
 from torch_pathint.numerics.matrices import mm, mv
 from torch_pathint.numerics.tracing import Traits
@@ -31,7 +32,7 @@ class Diffusion:
             self.sources = d if self.diagonal else given.shape[-1]
             self.traits = Traits(tensors=frozenset([given] if given.requires_grad else []))
         else:
-            self.term = Term("diffusion", given, probe, [(d,), (d, None)])
+            self.term = Term(name_of(given, "diffusion"), given, probe, [(d,), (d, None)])
             self.diagonal = len(self.term.tail) == 1
             self.sources = self.term.tail[-1]
             self.traits = self.term.traits

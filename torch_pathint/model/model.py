@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
+from torch_pathint.model.adapters import name_of
 from torch_pathint.model.diffusion import Diffusion
 from torch_pathint.model.events import Reach
 from torch_pathint.model.likelihood import Likelihood
@@ -48,8 +49,8 @@ class Model:
 
         self.drift = term("drift", problem.drift, [(self.dim,)])
         self.diffusion = Diffusion(problem.diffusion, probe, 1 / math.sqrt(self.period or 1))
-        self.potential = term("potential", problem.potential)
-        self.terminal = term("terminal", timeless(problem.terminal))
+        self.potential = term(name_of(problem.potential, "potential"), problem.potential)
+        self.terminal = term(name_of(problem.terminal, "terminal"), timeless(problem.terminal))
         self.event = term("event", None if problem.event is None else timeless(problem.event.g))
         self.reach = self.event if isinstance(problem.event, Reach) else None
         if self.event is not None and self.reach is None:

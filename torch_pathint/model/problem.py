@@ -83,7 +83,7 @@ class Problem(nn.Module):
             raise TypeError("`event` must be `EndIn(g)` or `Reach(g)`")
         self.observations, self.event = observations, event
         self.t_span = _span(t_span)
-        self.bounds = None if bounds is None else _bounds(bounds)
+        self.bounds = None if bounds is None else as_bounds("bounds", bounds)
         self.period = None if period is None else positive("period", period)
         constant = not callable(diffusion)
         attach(self, "diffusion", as_finite("diffusion", diffusion) if constant else diffusion)
@@ -156,11 +156,12 @@ def _start(start: Any) -> Any:
     return point if point.ndim else point[None]
 
 
-def _bounds(bounds: Any) -> tuple[Tensor, Tensor]:
+def as_bounds(name: str, bounds: Any) -> tuple[Tensor, Tensor]:
+    """A pair (low, high), with infinities for open sides."""
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError("`bounds` must be a pair (low, high), with None for an open side")
-    low = as_tensor("bounds", -math.inf if bounds[0] is None else bounds[0])
-    high = as_tensor("bounds", math.inf if bounds[1] is None else bounds[1])
+        raise ValueError(f"`{name}` must be a pair (low, high), with None for an open side")
+    low = as_tensor(name, -math.inf if bounds[0] is None else bounds[0])
+    high = as_tensor(name, math.inf if bounds[1] is None else bounds[1])
     if not (low.cpu() < high.cpu()).all():
-        raise ValueError("`bounds` must have low < high; write an open side as an infinity")
+        raise ValueError(f"`{name}` must have low < high; write an open side as an infinity")
     return low, high

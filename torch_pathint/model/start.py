@@ -56,6 +56,10 @@ class Start:
             self.std = (draws - self.mean).abs().mean(0)
 
     @property
+    def random(self) -> bool:
+        return self.std is not None or self.correlated is not None
+
+    @property
     def cov(self) -> Tensor:
         """The covariance `(*batch, d, d)`, float64."""
         if self.correlated is not None:
@@ -110,7 +114,7 @@ class Start:
                 x = law.sample()
             score = self._log_prob(x)
             return x, score - score.detach()
-        if self.std is None and self.correlated is None:
+        if not self.random:
             return self.mean.expand(shape).clone(), log_weights
         xi = self.mean.new_empty(shape).normal_(generator=generator(seed, self.mean.device))
         if steer is not None:

@@ -1,4 +1,4 @@
-"""Ready-made drifts and potentials. They compute in the dtype of the state that they are given."""
+"""Ready-made drifts, potentials and policies. They answer in the dtype of the state."""
 
 from torch_pathint.nn.drifts import (
     GradientFlow,
@@ -7,14 +7,17 @@ from torch_pathint.nn.drifts import (
     MLPDrift,
     PolynomialDrift,
 )
+from torch_pathint.nn.policies import LinearPolicy, NeuralPolicy
 from torch_pathint.nn.potentials import MLPPotential, QuadraticPotential
 
 __all__ = [
     "GradientFlow",
     "LatticeDrift",
     "LinearDrift",
+    "LinearPolicy",
     "MLPDrift",
     "MLPPotential",
+    "NeuralPolicy",
     "PolynomialDrift",
     "QuadraticPotential",
 ]

@@ -13,9 +13,15 @@ _MODELS_PER_PROCESS = 256
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], derivatives: bool, fuse: bool) -> Callable[..., Any]:
+def _compiled(
+    function: Callable[..., Any], derivatives: bool, fuse: bool, static: bool
+) -> Callable[..., Any]:
     options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
-    compiled = torch.compile(function, fullgraph=True, dynamic=not derivatives, options=options)
+    if fuse:
+        from torch_pathint.numerics.columns import SplitColumns  # imports the compiler
+
+        options["post_grad_custom_pre_pass"] = SplitColumns()
+    compiled = torch.compile(function, fullgraph=True, dynamic=not static, options=options)
     # Every model is one more specialisation of the same function, and the default allows eight.
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MODELS_PER_PROCESS)
@@ -46,7 +52,8 @@ class Kernel:
     """A function that runs compiled if asked to, and eagerly once compilation has failed.
 
     It fails when the model branches in Python on a tensor, or when there is no C++ compiler.
-    With `derivatives` it may call `torch.autograd.grad`, and each size compiles anew.
+    With `derivatives` it may call `torch.autograd.grad`. Then, or with `static`, each size
+    compiles anew.
     With `fuse`, the `torch.stack` that ends most drifts is merged into the loops around it.
     """
 
@@ -56,8 +63,9 @@ class Kernel:
         compile: bool,
         derivatives: bool = False,
         fuse: bool = False,
+        static: bool = False,
     ) -> None:
-        self.function, self.options = function, (derivatives, fuse)
+        self.function, self.options = function, (derivatives, fuse, static or derivatives)
         self.compiled = compile
         _keep_freed_memory()
 

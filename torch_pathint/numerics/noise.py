@@ -1,7 +1,7 @@
 """Seeded random streams. The noise of any step can be drawn again without the steps before it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch_pathint.numerics.arrays import count
 from torch_pathint.numerics.compilation import Kernel
 from torch_pathint.numerics.threefry import normals
 
+Noise = Callable[[int, int], Tensor]
 BLOCK = 8  # steps of noise that the compiled generator makes at once
 _LANES = 16  # whole vectors only: C++ leaves signed overflow undefined in a scalar tail
 
@@ -86,3 +87,16 @@ class ThreefryNoise:
         if rest:
             noise = torch.cat([noise, self._rows(number + 1)[:rest]])
         return noise.movedim(1, -1)
+
+
+class MergedNoise:
+    """The same Brownian path as another source gives, in steps that are `factor` times as long."""
+
+    def __init__(self, source: Noise, factor: int) -> None:
+        self.source, self.factor = source, factor
+
+    def __call__(self, first: int, steps: int) -> Tensor:
+        noise = self.source(first * self.factor, steps * self.factor)
+        if self.factor == 1:
+            return noise
+        return noise.unflatten(0, (steps, -1)).sum(1) / math.sqrt(self.factor)

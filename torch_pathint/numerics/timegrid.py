@@ -55,6 +55,14 @@ class TimeGrid:
         pairs = torch.stack([self.times[:-1], self.middles], 1).flatten()
         return TimeGrid(torch.cat([pairs, self.times[-1:]]), 2 * self.observed)
 
+    def graded(self) -> "TimeGrid":
+        """The grid with its last four steps cut into 2, 2, 4 and 8."""
+        knots = [self.times]
+        for back, parts in enumerate((8, 4, 2, 2)[: self.steps], 1):
+            shares = torch.arange(1, parts, dtype=torch.float64) / parts
+            knots.append(self.times[-1 - back] + self.lengths[-back] * shares)
+        return TimeGrid.build(torch.cat(knots), self.times[self.observed], math.inf)
+
     def nodes(self, times: Tensor) -> Tensor:
         """The last node at each of the times, so that all observations made then count."""
         return torch.searchsorted(self.times, times, right=True) - 1

@@ -67,7 +67,7 @@ class PolicyGuide(Guide):
         self.arriving = self.leaving = _Nothing(chain.grid.times)
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        push = self.policy(times[0], self.chain.position(state)).detach()
+        push = self.policy(times[0], self.chain.position(state.detach())).detach()
         return _reweighted(z, z + push * times[2].sqrt().to(z.dtype), 0.0)
 
 
@@ -92,7 +92,7 @@ class ValueGuide(Guide):
         return _reweighted(z, xi, diagonal(scale).log().sum(-1))
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        chain, diffusion = self.chain, self.model.diffusion
+        chain, diffusion, state = self.chain, self.model.diffusion, state.detach()
         x = chain.position(state)
         slope = self.expand(row, chain.move(times, x, z.new_zeros(())), chain.reached(state))[1]
         pull = diffusion.transposed(chain.amplitude(times, x), slope)

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_pathint.chain import Chain
-from torch_pathint.errors import DivergenceError
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
-from torch_pathint.numerics.noise import ThreefryNoise, TorchNoise, derive_seed
+from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed
 from torch_pathint.numerics.scan import each, rows
+from torch_pathint.particles.diagnosis import explain
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.score import Score
 from torch_pathint.reporting.progress import progress_bar
@@ -25,7 +25,6 @@ COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
 CHECKPOINT_FROM = 10**7  # likewise; from here on gradients recompute steps in place of storing them
 UNROLL = 8  # steps per compiled call, over which a state stays in registers
 _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
-_HUGE = 1e6
 
 
 def advance(
@@ -41,7 +40,7 @@ def advance(
     for k in range(len(times)):
         xi = noise[k]
         if guide is not None:
-            xi, log_ratio = guide.steer(rows(table, k), times[k], x.detach(), xi)
+            xi, log_ratio = guide.steer(rows(table, k), times[k], x, xi)
             log_weights = log_weights + log_ratio
         x, killed = chain.step(times[k], x, xi)
         log_weights = log_weights if killed is None else log_weights - killed
@@ -52,7 +51,13 @@ class Rollout:
     """n particles for each batch member, with noise that a seed and a step's number decide."""
 
     def __init__(
-        self, chain: Chain, n: int, seed: int, compile: bool | None, guide: Guide | None = None
+        self,
+        chain: Chain,
+        n: int,
+        seed: int,
+        compile: bool | None,
+        guide: Guide | None = None,
+        scored: bool = True,
     ) -> None:
         model = chain.model
         self.chain, self.model, self.grid, self.n, self.seed = chain, model, chain.grid, n, seed
@@ -63,11 +68,11 @@ class Rollout:
         compile = work >= COMPILE_FROM if compile is None else compile
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
-        self.noise = source(derive_seed(seed, 0), shape, model.origin)
+        self.noise: Noise = source(derive_seed(seed, 0), shape, model.origin)
         self.kernel = Kernel(advance, compile, fuse=True)
         self.checkpoints = work >= CHECKPOINT_FROM and model.differentiable
         self.score = None
-        if model.differentiable and (score := Score(chain)).needed:
+        if scored and model.differentiable and (score := Score(chain)).needed:
             self.score = score
         self.still = set((self.grid.lengths == 0).nonzero()[:, 0].tolist())
 
@@ -122,7 +127,8 @@ class Rollout:
         else:
             moved, weighed = self._run(x, log_weights, first, last)
         if not (moved.sum() * 0 + weighed.max() < math.inf):  # NaN persists, so one test will do
-            self._explain(x, first, last)
+            times = self.chain.times[first:last]
+            explain(self.chain, times, x, lambda k, state: self._steered(first + k, state)[0])
         return moved, weighed
 
     def _run(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
@@ -151,9 +157,7 @@ class Rollout:
         z = self.noise(k, 1)[0]
         if self.guide is None:
             return z, 0.0
-        return self.guide.steer(
-            rows(self.guide.arriving, k + 1), self.chain.times[k], x.detach(), z
-        )
+        return self.guide.steer(rows(self.guide.arriving, k + 1), self.chain.times[k], x, z)
 
     def weights_at(self, node: int, x: Tensor) -> Tensor | None:
         """The log-weight from the observation and the terminal cost at a node, if there is any."""
@@ -175,35 +179,3 @@ class Rollout:
         if self.model.record is None:
             return self.model.confine(x)
         return self.model.record(self.grid.times[node].to(x.device), x)
-
-    @torch.no_grad()
-    def _explain(self, state: Tensor, first: int, last: int) -> None:
-        """Walk a failed leg again, step by step, to name the function, the time and the state."""
-        chain, model = self.chain, self.model
-        for k in range(first, last):
-            times, t, x = chain.times[k], float(self.grid.times[k]), chain.position(state)
-            if not x.abs().max() < _HUGE * (1 + model.origin.abs().max()):
-                break
-            for term in (model.drift, model.diffusion.term, model.reach):
-                if term is not None:
-                    _check(term.name, term(times[0], x), t, x)
-            xi = self._steered(k, state)[0]
-            state = chain.step(times, state, xi)[0]
-            moved = chain.position(state)
-            if model.drift is not None and moved.isnan().any():  # Heun's second look at the drift
-                noise = model.diffusion.times(chain.amplitude(times, x), xi)
-                guess = x + model.drift(times[0], x) * times[2] + noise
-                _check("drift", model.drift(times[0], guess), t, guess)
-            if model.potential is not None and moved.abs().max() < _HUGE * (1 + x.abs().max()):
-                for end in (moved,) if chain.euler else (x, moved):
-                    rate = model.potential(times[1], end)
-                    check_finite("potential", rate, float(times[1]), end, allow=math.inf)
-        raise DivergenceError(
-            f"Paths overflowed by t = {t:.10g}. Use a shorter `dt`; if that does not help, "
-            "`drift` drives the process itself to infinity"
-        )
-
-
-def _check(name: str, value: Tensor, t: float, x: Tensor) -> None:
-    """An infinite drift or noise is an overflow, which a shorter step may cure; NaN is not."""
-    check_finite(name, value.nan_to_num(math.nan, 0, 0), t, x)

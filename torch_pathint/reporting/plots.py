@@ -44,3 +44,20 @@ def plot_bands(
     axes[0, 0].legend()
     axes[-1, 0].set_xlabel("t")
     return figure
+
+
+def plot_paths(times: np.ndarray, series: dict[str, np.ndarray]) -> "Figure":
+    """A column for each named array `(K, n, d)`, with a panel for its first four coordinates."""
+    from matplotlib.figure import Figure
+
+    rows = min(4, max(values.shape[-1] for values in series.values()))
+    figure = Figure(figsize=(4.5 * len(series), 0.8 + 1.6 * rows), layout="constrained")
+    for column, (name, values) in zip(
+        figure.subfigures(1, len(series), squeeze=False)[0], series.items(), strict=True
+    ):
+        axes = column.subplots(min(4, values.shape[-1]), sharex=True, squeeze=False)[:, 0]
+        for i, panel in enumerate(axes):
+            panel.plot(times[: len(values)], values[..., i], color="C0", alpha=0.4, linewidth=0.7)
+            panel.set_ylabel(f"{name}[{i}]")
+        axes[-1].set_xlabel("t")
+    return figure

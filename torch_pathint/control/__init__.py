@@ -1,0 +1,1 @@
+"""Optimal control: the cost-to-go, learned policies, and model-predictive control."""

@@ -1,0 +1,187 @@
+"""Paths under a feedback policy."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from torch_pathint.chain import Chain
+from torch_pathint.control.task import ControlProblem, Policy, checked_control
+from torch_pathint.model.model import Model, check_finite
+from torch_pathint.model.term import Term
+from torch_pathint.numerics.matrices import dot
+from torch_pathint.numerics.noise import MergedNoise, global_seed
+from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.particles.guides import Guide
+from torch_pathint.particles.rollout import Rollout
+
+GROUP = 8  # paths that share a random start, where their weights are to be compared
+_CHECKPOINT_FROM = 2**19  # paths x steps; from here on a gradient calls the policy again
+
+
+@dataclass(frozen=True)
+class Paths:
+    """n paths, with costs in units of the temperature. `x`, `u` and `z` have time first."""
+
+    x: Tensor  # at the nodes that were kept
+    u: Tensor  # the control held from each of them; it has no row for tf
+    z: Tensor  # the standard noise of those steps
+    cost: Tensor  # (n, *batch)
+    log_weights: Tensor  # against the uncontrolled process; their mean exponential is Z
+    score: Tensor  # zero, with the gradient of the log-density of whatever was not reparametrised
+    group: int  # how many paths in a row share their start
+
+    def grouped(self, values: Tensor) -> Tensor:
+        """Values `(n, *batch)` as `(starts, group, *batch)`."""
+        return values.unflatten(0, (-1, min(self.group, len(values))))
+
+    def per_start(self, values: Tensor) -> Tensor:
+        """Independent samples: the values themselves, or their means over each random start."""
+        return values if self.group >= len(values) else self.grouped(values).mean(1)
+
+    def scored_cost(self) -> Tensor:
+        """The costs, with the likelihood-ratio part of their gradient."""
+        if not self.score.requires_grad:
+            return self.cost
+        cost, n = self.cost.detach(), len(self.cost)
+        return self.cost + (cost - cost.mean(0)).nan_to_num(0, 0, 0) * (n / (n - 1)) * self.score
+
+    def gaps(self) -> Tensor:
+        """Independent samples of the policy's excess cost, log E w - E log w for each start.
+
+        With r = w / mean(w), it is the mean of r - 1 - log r, whose terms vanish at the optimum.
+        """
+        log_ratios = self._log_ratios()
+        size = log_ratios.shape[1]
+        shares = (log_ratios.expm1() - log_ratios) * (size / (size - 1))
+        return self.per_start(shares.flatten(0, 1).nan_to_num(math.inf, math.inf))
+
+    def ess(self) -> Tensor:
+        """The effective share of the paths from one start, `(*batch,)`."""
+        return (1 / (2 * self._log_ratios()).exp().mean(1)).nan_to_num(0).mean(0)
+
+    def _log_ratios(self) -> Tensor:
+        log_weights = self.grouped(self.log_weights)
+        return log_weights.log_softmax(1) + math.log(log_weights.shape[1])
+
+    def split(self, parts: int) -> list["Paths"]:
+        timed = (field.chunk(parts, 1) for field in (self.x, self.u, self.z))
+        plain = (field.chunk(parts) for field in (self.cost, self.log_weights, self.score))
+        return [Paths(*fields, self.group) for fields in zip(*timed, *plain, strict=True)]  # type: ignore[call-arg]
+
+
+class _Departures(NamedTuple):
+    t: Tensor
+
+
+class _Feedback(Guide):
+    """Shifts the noise by the control, charges its cost, and remembers the last step."""
+
+    def __init__(self, loop: "ClosedLoop", policy: Policy, pathwise: bool) -> None:
+        super().__init__(loop.chain)
+        self.loop, self.policy, self.pathwise = loop, policy, pathwise
+        self.arriving = _Departures(loop.times.roll(1))
+
+    def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        x, units = self.model.confine(state), self.loop.units
+        u = checked_control(self.policy(row.t, x), x, z.shape[-1])
+        if not u.detach().sum().isfinite():
+            check_finite("policy", u, float(row.t), x)
+        self.u, self.z = units.clamp(u), z
+        self.shift = shift = units.to_noise(self.u) * times[2].sqrt().to(z.dtype)
+        return z + (shift if self.pathwise else shift.detach()), -dot(shift, shift) / 2
+
+
+class ClosedLoop:
+    """A task and a policy on a time grid. The control is held over each step."""
+
+    def __init__(
+        self,
+        task: ControlProblem,
+        model: Model,
+        policy: Policy,
+        grid: TimeGrid,
+        scheme: str | None = None,
+    ) -> None:
+        self.task, self.model, self.policy, self.grid = task, model, policy, grid
+        self.chain = Chain(model, grid, scheme)
+        self.units, self.times = task.units(model.origin), grid.times.to(model.device)
+        self.root_dt = grid.lengths.sqrt().to(model.origin).view(-1, 1, *[1] * model.origin.ndim)
+
+    @cached_property
+    def rough(self) -> bool:
+        """Whether derivatives along a path miss part of the cost's gradient."""
+        return any(term.traits.opaque or term.discontinuous() for term in self.model.terms)
+
+    @property
+    def learns_dynamics(self) -> bool:
+        """Whether the drift, the noise or the start has a parameter that requires a gradient."""
+        model = self.model
+        parts = (part.traits.tensors for part in (model.drift, model.diffusion) if part)
+        return any(parts) or model.start.mean.requires_grad or model.start.cov.requires_grad
+
+    @cached_property
+    def _term(self) -> Term:
+        with global_seed(0, self.model.device):  # trying the policy must not move its dropout on
+            return self.model.term("policy", self.policy, [(self.task.controls,)])
+
+    def controls(self, x: Tensor, nodes: slice | Tensor = slice(-1)) -> Tensor:
+        """The policy before any clamp, at states `(K, n, *batch, d)` on the given nodes."""
+        return self._term.along(self.times[nodes], x)
+
+    def halved(self) -> "ClosedLoop":
+        return ClosedLoop(self.task, self.model, self.policy, self.grid.halved(), self.chain.scheme)
+
+    def run(
+        self,
+        n: int,
+        seed: int,
+        *,
+        grouped: bool = False,
+        keep: Collection[int] | None = None,
+        merge: int = 1,
+        policy: Policy | None = None,
+    ) -> Paths:
+        """Paths, with the nodes in `keep` or else all. Each step takes `merge` steps' noise."""
+        policy, steps = policy or self.policy, self.grid.steps
+        if hasattr(policy, "reset"):
+            policy.reset()
+        if torch.is_grad_enabled() and n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM:
+            policy = _recomputed(policy)
+        guide = _Feedback(self, policy, not (torch.is_grad_enabled() and self.rough))
+        rollout = Rollout(self.chain, n, seed, False, guide, scored=False)
+        rollout.noise = MergedNoise(rollout.noise, merge)
+        x, score = rollout.start()
+        group = n if not self.model.start.random else GROUP if grouped else 1
+        if grouped and self.model.start.random:
+            x, score = (v[: n // GROUP].repeat_interleave(GROUP, 0) for v in (x, score))
+
+        gain, martingale = torch.zeros_like(score), torch.zeros_like(score)
+        xs, us, zs = [], [], []
+        for k in range(steps):
+            before = x
+            x, gain = rollout.advance(x, gain, k, k + 1)
+            term = dot(guide.shift, guide.z)
+            martingale = martingale + term.detach()
+            score = score if guide.pathwise else score + (term - term.detach())
+            if keep is None or k in keep:
+                xs.append(before), us.append(guide.u), zs.append(guide.z)  # type: ignore
+        if (terminal := rollout.weights_at(steps, x)) is not None:
+            gain = gain + terminal
+        fields = torch.stack([*xs, x]), torch.stack(us), torch.stack(zs)
+        return Paths(*fields, -gain, gain.detach() - martingale, score, group)
+
+
+def _recomputed(policy: Callable[..., Tensor]) -> Policy:
+    return lambda t, x: checkpoint(policy, t, x, use_reentrant=False)
+
+
+def first_grid(model: Model, steps: int) -> TimeGrid:
+    """At least so many steps, which shrink where a terminal cost can make the control steep."""
+    grid = model.schedule.grid(model.schedule.first_step(steps))
+    return grid if model.terminal is None else grid.graded()

@@ -1,0 +1,115 @@
+"""The two kinds of model that `MPPI` plans on. Both step as a `Chain` does.
+
+In a plant's `units` the sampling noise is standard, and `gain` turns its costs into log-weights.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_pathint.chain import Chain
+from torch_pathint.control.task import ControlProblem, Units, control_limits, model_of
+from torch_pathint.errors import NonFiniteError
+from torch_pathint.model.model import check_finite
+from torch_pathint.numerics.arrays import as_finite, positive
+from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.particles.diagnosis import explain
+
+
+class Continuous:
+    """A `ControlProblem`, in `steps` steps of `dt` from its t0."""
+
+    def __init__(self, task: ControlProblem, steps: int, dt: float, scheme: str | None) -> None:
+        self.model = model = model_of(task)
+        times = model.t_span[0] + dt * torch.arange(steps + 1, dtype=torch.float64)
+        self.chain = Chain(model, TimeGrid(times, torch.zeros(0, dtype=torch.long)), scheme)
+        self.step, self.times = self.chain.step, self.chain.times
+        self.like, self.controls = model.origin, task.controls
+        units = task.units(model.origin)
+        self._noise_units = Units(units.root.detach() * math.sqrt(dt), units.bounds)
+        # Noise far beyond the bounds would be clamped away, so there the temperature is lowered.
+        narrowing = model.origin.new_ones(())
+        if units.bounds is not None:
+            spread = self._noise_units.to_control(torch.eye(self.controls).to(self.like)).norm(
+                dim=0
+            )
+            narrowing = (4 * spread / (units.bounds[1] - units.bounds[0])).max().clamp(min=1)
+        self.units, self.gain = (
+            Units(self._noise_units.root * narrowing, units.bounds),
+            narrowing**2,
+        )
+
+    def inputs(self, samples: Tensor) -> Tensor:
+        """What `step` takes, for samples in `units`."""
+        return self._noise_units.to_noise(self.units.bounded(samples))
+
+    def final_cost(self, t: Tensor, x: Tensor) -> Tensor | float:
+        return 0 if self.model.terminal is None else self.model.terminal(t, x)
+
+    def explain(self, times: Tensor, x: Tensor, inputs: Tensor) -> None:
+        end = x
+        for row, xi in zip(times, inputs, strict=True):
+            end, cost = self.step(row, end, xi)
+            if not end.isfinite().all() or (cost is not None and not cost.min() > -math.inf):
+                explain(self.chain, times, x, lambda k, state: inputs[k])
+        if (terminal := self.model.terminal) is not None:
+            check_finite(terminal.name, terminal(row[1], end), float(row[1]), end, math.inf)
+
+
+class Discrete:
+    """Functions of flat batches `(K, d)` and `(K, m)`, as pytorch_mppi calls them."""
+
+    def __init__(
+        self,
+        functions: tuple[
+            Callable[..., Tensor], Callable[..., Tensor], Callable[..., Tensor] | None
+        ],
+        noise_cov: Any,
+        steps: int,
+        temperature: float,
+        control_bounds: Any,
+    ) -> None:
+        self.dynamics, self.running_cost, self.terminal_cost = functions
+        self.gain = 1 / positive("temperature", temperature)
+        cov = as_finite("noise_cov", noise_cov).detach()
+        cov = cov if isinstance(noise_cov, Tensor) else cov.to(torch.get_default_dtype())
+        cov = cov if cov.ndim > 1 else torch.atleast_1d(cov).diag()
+        if cov.shape != (len(cov), len(cov)) or torch.linalg.cholesky_ex(cov).info:
+            raise ValueError("`noise_cov` must be positive, or a positive definite (m, m) matrix")
+        self.like, self.controls = cov.new_zeros(()), len(cov)
+        root = torch.linalg.cholesky(cov.inverse())
+        root = root if root.tril(-1).any() else root.diag()
+        self.units = Units(root, control_limits(control_bounds, len(cov)))
+        self.times = torch.zeros(steps, 3, dtype=torch.float64, device=cov.device)
+
+    def inputs(self, samples: Tensor) -> Tensor:
+        return self.units.bounded(samples)
+
+    def step(self, times: Tensor, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        u = u.flatten(0, -2)
+        moved = self.dynamics(x.flatten(0, -2), u)
+        cost = self.running_cost(moved, u)
+        if moved.shape != (len(u), x.shape[-1]) or cost.shape not in ((len(u),), (len(u), 1)):
+            raise ValueError(
+                f"For {len(u)} states, `dynamics` and `running_cost` must return shapes "
+                f"{(len(u), x.shape[-1])} and {(len(u),)}, not {tuple(moved.shape)} and "
+                f"{tuple(cost.shape)}"
+            )
+        return moved.view(x.shape).to(x.dtype), cost.view(x.shape[:-1]).to(x.dtype)
+
+    def final_cost(self, t: Tensor, x: Tensor) -> Tensor | float:
+        if self.terminal_cost is None:
+            return 0
+        return self.terminal_cost(x.flatten(0, -2)).view(x.shape[:-1]).to(x.dtype)
+
+    def explain(self, times: Tensor, x: Tensor, inputs: Tensor) -> None:
+        for k, u in enumerate(inputs):
+            x, cost = self.step(times[k], x, u)
+            if not (x.isfinite().all() and cost.min() > -math.inf):
+                name = "running_cost" if x.isfinite().all() else "dynamics"
+                raise NonFiniteError(f"`{name}` returned NaN or an infinity, {k + 1} steps ahead")
+        if not torch.as_tensor(self.final_cost(times[-1], x)).min() > -math.inf:
+            raise NonFiniteError("`terminal_cost` returned NaN or minus infinity")
