@@ -62,8 +62,8 @@ def main(arguments=None):
             found = {"loss": loss, "weight": cost.log_weight.exp(), "goal": cost.goal}
             for name, value in found.items():
                 log.add_scalar(name, value.item(), step)
-    print(f"weight = {found['weight']:.3f} (true {args.weight})")
-    print(f"goal = {found['goal']:.3f} (true {args.goal})")
+    print(f"weight = {cost.log_weight.exp().item():.3f} (true {args.weight})")
+    print(f"goal = {cost.goal.item():.3f} (true {args.goal})")
 
 
 if __name__ == "__main__":
