@@ -116,7 +116,7 @@ CASES = {
         lambda: brownian(event=tp.Reach(lambda x: x - 1)),
         math.log(1 - 0.682689),
         {1.0: (1, None)},
-        refused_by=SMOOTH | {"Grid"},
+        refused_by=SMOOTH,
     ),
     "time read into a new tensor": Case(
         switching(lambda t, x: torch.tensor([t])), normal_log_density(1, 0.5, 2)

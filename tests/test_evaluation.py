@@ -105,3 +105,21 @@ def test_bad_policy(policy, message):
 def test_a_wall_that_paths_hit_costs_infinity():
     task = known.a(terminal_cost=lambda x: torch.where(x < 3, math.inf, 0))
     assert tp.evaluate(task, idle, 100, seed=0).cost == math.inf
+
+
+def test_steps_land_on_a_policys_own_switches():
+    pulse = tp.Signal([0, 0.3, 0.31], [0.0, -100.0, 0.0])
+    with torch.inference_mode():
+        result = tp.evaluate(known.scaled(), lambda t, x: pulse(t) + 0 * x, seed=0)
+    assert abs(result.cost - 100.125) < 4 * result.cost_error
+
+
+def test_gradient_of_a_policy_that_jumps():
+    def cost(push):
+        return tp.evaluate(
+            known.scaled(), lambda t, x: -push * x.sign(), 10**5, dt=0.1, seed=0
+        ).cost
+
+    push = vector(1.5).requires_grad_()
+    difference = (cost(vector(1.55)) - cost(vector(1.45))) / 0.1
+    assert torch.autograd.grad(cost(push), push)[0] == pytest.approx(float(difference), abs=0.01)

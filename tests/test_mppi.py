@@ -35,12 +35,12 @@ def test_full_matrices():
     assert ((mean - wanted).abs() < 4 * error + 0.03 * wanted.norm()).all()
 
 
-@pytest.mark.parametrize("bounds", [None, (-1, 1), (-1, 30)])
+@pytest.mark.parametrize("bounds", [None, (-1, 1), (-1, None), (None, 0)])
 def test_bounds_that_do_not_bind_leave_the_control(bounds):
     task = known.scaled(control_bounds=bounds)
     controller = tp.MPPI(task, 4000, 1.0, 0.25, seed=0, compile=False)
     mean, error = commands(controller, task.start)
-    assert abs(mean + 1 / 3) < 4 * error + (0.1 if bounds else 0)
+    assert abs(mean + 1 / 3) < 4 * error < 0.01
 
 
 @pytest.mark.parametrize("bounds", [(-1, 1), (-0.2, 3)])
@@ -145,3 +145,13 @@ def test_compiled_commands_match_eager_ones(build):
 def test_bad_input(controller, x, message):
     with pytest.raises((ValueError, tp.ExtinctionError), match=message):
         controller().command(x)
+
+
+def test_one_tight_bound_leaves_the_other_control_alone():
+    task = known.scaled().replace(
+        terminal_cost=lambda x: tasks.squares(x) / 2,
+        start=vector(1.0, 1.0),
+        control_bounds=([-100, -0.01], [100, 0.01]),
+    )
+    mean, error = commands(tp.MPPI(task, 4000, 1.0, 0.25, seed=0, compile=False), task.start)
+    assert abs(mean[0] + 1 / 3) < 4 * error[0] + 1e-3 < 0.01 and -0.01 <= mean[1] <= 0

@@ -67,3 +67,12 @@ def test_networks_train_through_two_methods_alike():
     torch.testing.assert_close(
         gradient(tp.Gaussian()), gradient(tp.Particles(4000)), atol=0.01, rtol=0
     )
+
+
+def test_a_policy_takes_a_time_for_each_state():
+    torch.manual_seed(0)
+    policy, t, x = tp.nn.NeuralPolicy(3, 2, (5, 6)), 5 + torch.rand(12), torch.randn(12, 3)
+    assert not policy(5.5, x).any()
+    for weight in policy.parameters():
+        weight.data.normal_(std=0.3)
+    torch.testing.assert_close(policy(t, x), torch.stack(list(map(policy, t, x))))

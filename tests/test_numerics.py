@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torch_pathint.numerics.compilation import Kernel
 from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Weight
 from torch_pathint.numerics.noise import ThreefryNoise
@@ -175,3 +176,18 @@ def in_place(t, x):
 def test_tracing(function, degree, jumps, timed):
     traits = trace(function, torch.tensor(0.0, dtype=torch.float64), torch.ones(3, 2))[1]
     assert (traits.degree, traits.jumps, traits.timed) == (degree, jumps, timed)
+
+
+def _mixed_columns(x):
+    for _ in range(2):
+        a, b, c = torch.stack([x[:, 0] ** 2, x[:, 1] > 0, x[:, 2] > 0], -1).unbind(-1)
+        x = torch.cat([x[:, 1:], (a + (b + c))[:, None]], -1) * x.new_tensor([0.5, -1, 0.2])
+        x = x - x.sum(-1, keepdim=True) / 4 + x[:, ::2].sum(-1)[:, None]
+    return x
+
+
+def test_splitting_columns_changes_no_value():
+    x = torch.randn(37, 3, generator=torch.Generator().manual_seed(0))
+    kernel = Kernel(_mixed_columns, True, fuse=True)
+    torch.testing.assert_close(kernel(x), _mixed_columns(x))
+    assert kernel.compiled

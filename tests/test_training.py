@@ -28,17 +28,17 @@ def error(task, policy, exact):
 
 
 class Own(torch.nn.Module):
-    """A user's policy, with dropout, and a branch that `vmap` rejects."""
+    """A user's policy, with batch normalisation, and a use of t that `vmap` rejects."""
 
     def __init__(self, width=16, fail_after=math.inf):
         super().__init__()
         torch.manual_seed(0)
-        layers = torch.nn.Linear(2, width), torch.nn.Tanh(), torch.nn.Dropout(0.01)
+        layers = torch.nn.Linear(2, width), torch.nn.BatchNorm1d(width), torch.nn.Tanh()
         self.net, self.left = torch.nn.Sequential(*layers, torch.nn.Linear(width, 1)), fail_after
 
     def forward(self, t, x):
         self.left -= 1
-        u = self.net(torch.cat([x, torch.full_like(x, float(t))], -1))
+        u = self.net(torch.cat([x, torch.full_like(x, float(t))], -1).view(-1, 2)).view(x.shape)
         return u + 0 * (u * 0).sqrt() if self.left < 0 else u
 
 
@@ -178,6 +178,11 @@ def flipped(data):
         (flipped, {}, "damaged"),
         (None, {"task": known.a(temperature=1.01)}, "another task"),
         (None, {"task": known.a(drift=lambda t, x: -x)}, "another task"),
+        (
+            None,
+            {"task": known.a(state_cost=lambda t, x: x**2 / 2 + (x - 4).relu())},
+            "another task",
+        ),
         (None, {"task": known.g()}, "another task"),
         (None, {"policy": tp.nn.NeuralPolicy(1, 1, (0, 1), hidden=8)}, "another policy"),
         (None, {"loss": "log_variance"}, "loss='adjoint_matching'"),

@@ -103,20 +103,20 @@ class Chain:
             killed = self._killing(times[1], times[2].to(x.dtype), x, moved, noise)
         if (reached := self.reached(state)) is None:
             return moved, killed
-        reached = reached + (1 - reached) * self._crossing(times[0], x, moved, amplitude)
+        reached = reached + (1 - reached) * self.log_crossing(times[0], x, moved, amplitude).exp()
         return torch.cat([moved, reached[..., None]], -1), killed
 
-    def _crossing(self, t: Tensor, x: Tensor, moved: Tensor, amplitude: Tensor) -> Tensor:
-        """The chance that a step touches the set: a Brownian bridge's exp(-2 g g' / variance)."""
+    def log_crossing(self, t: Tensor, x: Tensor, moved: Tensor, amplitude: Tensor) -> Tensor:
+        """The log-chance that a step touches the set: a Brownian bridge's -2 g g' / variance."""
         g, diffusion = self.model.reach, self.model.diffusion
         assert g is not None
         before, pull_back = torch.func.vjp(lambda x: g(t, x), x)[:2]
         after = g(t, moved)
         if self.model.period is not None:
-            return (after >= 0).to(x.dtype)
+            return (after >= 0).to(x.dtype).log()
         spread = diffusion.transposed(amplitude, pull_back(torch.ones_like(before))[0])
         variance = dot(spread, spread).clamp(min=1e-18)
-        return (-2 * before.clamp(max=0) * after.clamp(max=0) / variance).exp()
+        return -2 * before.clamp(max=0) * after.clamp(max=0) / variance
 
     def _killing(self, t: Tensor, dt: Tensor, x: Tensor, moved: Tensor, noise: Tensor) -> Tensor:
         """The integral of V over a step from `x` to `moved`."""

@@ -141,8 +141,8 @@ class CostToGo(nn.Module):
 
     def _quadratic(self, method: Method, model: Model, t: float, x: Tensor) -> Tensor:
         """log Z of a linear problem is quadratic, so slopes at d + 1 states give it everywhere."""
-        graph, centre = model.differentiable, x.detach().mean(0)
-        reach = 1 + (x.detach() - centre).abs().amax(0)
+        graph, centre = model.differentiable, x.detach().median(0).values
+        reach = 1 + centre.abs()
         axes = torch.eye(model.dim).to(x).view(-1, *[1] * len(model.batch), model.dim)
         with torch.enable_grad():
             points = variable(torch.cat([centre[None], centre + reach * axes]))

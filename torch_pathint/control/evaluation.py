@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pathint.control.loop import GROUP, ClosedLoop, Paths, first_grid
+from torch_pathint.control.cost_to_go import CostToGo
+from torch_pathint.control.loop import GROUP, ClosedLoop, Paths, first_grid, policy_term
 from torch_pathint.control.mppi import MPPI
 from torch_pathint.control.task import ControlProblem, Policy, checked_control, model_of
 from torch_pathint.errors import DivergenceError, ReliabilityWarning
+from torch_pathint.model.model import Model
+from torch_pathint.model.schedule import Schedule
 from torch_pathint.numerics.arrays import check_size, count
-from torch_pathint.numerics.derivatives import refuse_gradient
+from torch_pathint.numerics.derivatives import autograd_available, refuse_gradient
 from torch_pathint.numerics.noise import resolve_seed
 
 _MAX_STEPS = 2**13
@@ -42,6 +45,7 @@ class Gap(NamedTuple):
     ess: Tensor  # the effective share of the paths; below about 0.05 the gap is understated
 
 
+@autograd_available()
 def evaluate(
     task: ControlProblem,
     policy: Policy,
@@ -89,8 +93,8 @@ def evaluate(
     cost = temperature * costs.mean(0)
     if torch.is_grad_enabled() and loop.rough and loop.learns_dynamics:
         reason = (
-            "With a jump in a cost or in the dynamics, `evaluate` has gradients for the policy and "
-            "the costs alone. Detach the other parameters, or smooth the jump"
+            "With a jump in a cost, the dynamics or the policy, `evaluate` has gradients for the "
+            "policy and the costs alone. Detach the other parameters, or smooth the jump"
         )
         cost = refuse_gradient(cost + 0 * x[-1].sum(), 1, reason)
     controls = torch.cat([paths.u, last[None]])[rows]
@@ -98,6 +102,7 @@ def evaluate(
     return Evaluation(cost, error, outputs(loop), x[rows], controls, loop.chain.dt)
 
 
+@autograd_available()
 @torch.no_grad()
 def optimality_gap(
     task: ControlProblem,
@@ -139,7 +144,7 @@ def standard_error(samples: Tensor) -> Tensor:
 
 def _limit(
     task: ControlProblem,
-    model: Any,
+    model: Model,
     policy: Policy,
     dt: float | None,
     scheme: str | None,
@@ -153,8 +158,15 @@ def _limit(
     if not callable(policy):
         raise TypeError("`policy` must be a function or a module: `lambda t, x: ...`")
     dt = model.schedule.step_length(policy.dt if dt is None and isinstance(policy, MPPI) else dt)
+    known = isinstance(policy, MPPI) or isinstance(getattr(policy, "__self__", None), CostToGo)
+    term = None if known else policy_term(task, model, policy)
+    if dt is None and term is not None:  # the steps must also resolve how the policy varies in time
+        model.schedule = Schedule(
+            model.problem, model.probe, [*model.moving, term], model.schedule.outputs
+        )
     grid = first_grid(model, 16) if dt is None else model.schedule.grid(dt)
-    loop = ClosedLoop(task, model, policy, grid, scheme)
+    jumps = torch.is_grad_enabled() and term is not None and term.discontinuous()
+    loop = ClosedLoop(task, model, policy, grid, scheme, jumps)
     if dt is not None:
         paths, samples = measure(loop, 1)
         return loop, paths, samples, standard_error(samples)

@@ -107,7 +107,9 @@ class ClosedLoop:
         policy: Policy,
         grid: TimeGrid,
         scheme: str | None = None,
+        policy_jumps: bool = False,
     ) -> None:
+        self.policy_jumps = policy_jumps
         self.task, self.model, self.policy, self.grid = task, model, policy, grid
         self.chain = Chain(model, grid, scheme)
         self.units, self.times = task.units(model.origin), grid.times.to(model.device)
@@ -116,7 +118,8 @@ class ClosedLoop:
     @cached_property
     def rough(self) -> bool:
         """Whether derivatives along a path miss part of the cost's gradient."""
-        return any(term.traits.opaque or term.discontinuous() for term in self.model.terms)
+        terms = self.model.terms
+        return self.policy_jumps or any(t.traits.opaque or t.discontinuous() for t in terms)
 
     @property
     def learns_dynamics(self) -> bool:
@@ -127,15 +130,15 @@ class ClosedLoop:
 
     @cached_property
     def _term(self) -> Term:
-        with global_seed(0, self.model.device):  # trying the policy must not move its dropout on
-            return self.model.term("policy", self.policy, [(self.task.controls,)])
+        return policy_term(self.task, self.model, self.policy)
 
     def controls(self, x: Tensor, nodes: slice | Tensor = slice(-1)) -> Tensor:
         """The policy before any clamp, at states `(K, n, *batch, d)` on the given nodes."""
         return self._term.along(self.times[nodes], x)
 
     def halved(self) -> "ClosedLoop":
-        return ClosedLoop(self.task, self.model, self.policy, self.grid.halved(), self.chain.scheme)
+        options = self.grid.halved(), self.chain.scheme, self.policy_jumps
+        return ClosedLoop(self.task, self.model, self.policy, *options)
 
     def run(
         self,
@@ -175,6 +178,11 @@ class ClosedLoop:
             gain = gain + terminal
         fields = torch.stack([*xs, x]), torch.stack(us), torch.stack(zs)
         return Paths(*fields, -gain, gain.detach() - martingale, score, group)
+
+
+def policy_term(task: ControlProblem, model: Model, policy: Policy) -> Term:
+    with global_seed(0, model.device):  # trying a random policy must not move the generator on
+        return model.term("policy", policy, [(task.controls,)])
 
 
 def _recomputed(policy: Callable[..., Tensor]) -> Policy:

@@ -50,10 +50,10 @@ def improve(
     The `plan` `(steps, *envs, m)` is in noise units. It is never clamped, which would bias it.
     """
     z, log_weights = perturbations(half)
-    x, inputs = x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None] + z)
+    x, inputs = x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None], z)
     x, gains = move(plant, None, None, times, x, torch.zeros_like(log_weights), inputs)
     gains = gains - plant.final_cost(times[-1, 1], x) + 0 * x.sum(-1)  # so that NaN shows
-    log_weights = log_weights + plant.gain * gains - (plan[:, None] * z).sum((0, -1))
+    log_weights = log_weights + plant.gain * gains - plant.control_cost(plan[:, None], z)
     plan = plan + (log_weights.softmax(0)[..., None] * z).sum(1)
     return plan, plant.units.bounded(plan[0]), log_weights.amax(0)
 
@@ -61,8 +61,7 @@ def improve(
 class MPPI:
     """A controller that improves its plan by one round of importance sampling at each call.
 
-    The task's temperature sets both the sampling noise and the weights. Sampled controls are
-    clamped to any bounds, and the temperature is lowered if the noise exceeds a quarter of them.
+    The task's temperature sets both the sampling noise and the weights.
 
     Args:
         samples: paths for each environment and command, in mirrored pairs.
@@ -132,7 +131,9 @@ class MPPI:
         if where is None:
             self._plan, self._planned_at, self._next = None, self.t0, self.t0
         elif self._plan is not None:
-            done = torch.as_tensor(where, dtype=torch.bool, device=self._plan.device)
+            done = torch.as_tensor(where, device=self._plan.device)
+            if done.dtype != torch.bool or done.shape != self._plan.shape[1:-1]:
+                raise ValueError("`where` must hold one boolean for each environment")
             self._plan = self._plan.masked_fill(done[..., None], 0)
 
     @property
@@ -165,7 +166,7 @@ class MPPI:
             better, u, peak = improve(plant, self._in_pieces, times, x, plan, half)
         if not math.isfinite(peak.sum()):
             z = perturbations(half)[0]
-            plant.explain(times, x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None] + z))
+            plant.explain(times, x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None], z))
             raise ExtinctionError(
                 f"All {self.samples} samples have an infinite cost. Use more, or a finite penalty"
             )

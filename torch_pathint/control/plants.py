@@ -14,9 +14,11 @@ from torch_pathint.chain import Chain
 from torch_pathint.control.task import ControlProblem, Units, control_limits, model_of
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.model.model import check_finite
-from torch_pathint.numerics.arrays import as_finite, positive
+from torch_pathint.numerics.arrays import in_own_dtype, positive
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.particles.diagnosis import explain
+
+_RANGE = 4  # the least width of the bounds, in standard deviations of the samples
 
 
 class Continuous:
@@ -30,21 +32,27 @@ class Continuous:
         self.like, self.controls = model.origin, task.controls
         units = task.units(model.origin)
         self._noise_units = Units(units.root.detach() * math.sqrt(dt), units.bounds)
-        # Noise far beyond the bounds would be clamped away, so there the temperature is lowered.
-        narrowing = model.origin.new_ones(())
+        # Samples far wider than the bounds would find plans that only luck can follow. So the
+        # temperature falls as far as the loosest control needs, and the others narrow further.
+        narrowing = model.origin.new_ones(self.controls)
         if units.bounds is not None:
-            spread = self._noise_units.to_control(torch.eye(self.controls).to(self.like)).norm(
-                dim=0
-            )
-            narrowing = (4 * spread / (units.bounds[1] - units.bounds[0])).max().clamp(min=1)
-        self.units, self.gain = (
-            Units(self._noise_units.root * narrowing, units.bounds),
-            narrowing**2,
-        )
+            spread = self._noise_units.to_control(narrowing.diag()).norm(dim=0)
+            narrowing = (_RANGE * spread / (units.bounds[1] - units.bounds[0])).clamp(min=1)
+        root = self._noise_units.root
+        self.units = Units(root * (narrowing[:, None] if units.full else narrowing), units.bounds)
+        self.gain = narrowing.min() ** 2
 
-    def inputs(self, samples: Tensor) -> Tensor:
-        """What `step` takes, for samples in `units`."""
-        return self._noise_units.to_noise(self.units.bounded(samples))
+    def inputs(self, plan: Tensor, z: Tensor) -> Tensor:
+        """What `step` takes. As in the task, the bounds hold the control and leave the noise free.
+
+        What the plan has beyond a bound then acts as that bound's Lagrange multiplier.
+        """
+        return self._noise_units.to_noise(self.units.bounded(plan) + self.units.to_control(z))
+
+    def control_cost(self, plan: Tensor, z: Tensor) -> Tensor:
+        """Its rise from the plan to each sample, to first order, as a log-weight."""
+        plan, z = (self._noise_units.to_noise(self.units.to_control(v)) for v in (plan, z))
+        return self.gain * (plan * z).sum((0, -1))
 
     def final_cost(self, t: Tensor, x: Tensor) -> Tensor | float:
         return 0 if self.model.terminal is None else self.model.terminal(t, x)
@@ -74,8 +82,7 @@ class Discrete:
     ) -> None:
         self.dynamics, self.running_cost, self.terminal_cost = functions
         self.gain = 1 / positive("temperature", temperature)
-        cov = as_finite("noise_cov", noise_cov).detach()
-        cov = cov if isinstance(noise_cov, Tensor) else cov.to(torch.get_default_dtype())
+        cov = in_own_dtype("noise_cov", noise_cov).detach()
         cov = cov if cov.ndim > 1 else torch.atleast_1d(cov).diag()
         if cov.shape != (len(cov), len(cov)) or torch.linalg.cholesky_ex(cov).info:
             raise ValueError("`noise_cov` must be positive, or a positive definite (m, m) matrix")
@@ -85,12 +92,16 @@ class Discrete:
         self.units = Units(root, control_limits(control_bounds, len(cov)))
         self.times = torch.zeros(steps, 3, dtype=torch.float64, device=cov.device)
 
-    def inputs(self, samples: Tensor) -> Tensor:
-        return self.units.bounded(samples)
+    def inputs(self, plan: Tensor, z: Tensor) -> Tensor:
+        """There is no noise but the sampled action, so all of that is clamped."""
+        return self.units.bounded(plan + z)
+
+    def control_cost(self, plan: Tensor, z: Tensor) -> Tensor:
+        return (plan * z).sum((0, -1))
 
     def step(self, times: Tensor, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.flatten(0, -2)
-        moved = self.dynamics(x.flatten(0, -2), u)
+        moved = self.dynamics(x.flatten(0, -2).clone(), u)  # it may work in place
         cost = self.running_cost(moved, u)
         if moved.shape != (len(u), x.shape[-1]) or cost.shape not in ((len(u),), (len(u), 1)):
             raise ValueError(

@@ -74,23 +74,29 @@ def _shapes(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def fingerprint(task: ControlProblem, model: Model) -> list[Tensor]:
-    """Numbers that tell one task from another: its settings, and its functions at some points."""
-    times, origin = model.probe.spread(), model.origin
-    steps = torch.arange(len(times) * 4 * origin.numel(), device=origin.device)
-    x = origin + 2 * (steps % 97).double().sin().to(origin).view(len(times), 4, *origin.shape)
-    values = [
-        term.along(times, x) for term in (model.drift, model.potential, model.terminal) if term
-    ]
-    values += [model.diffusion.along(times, x), model.start.mean, model.start.cov]
-    values += [task.temperature, task.control_cost, *(task.control_bounds or ())]
+def fingerprint(task: ControlProblem, model: Model, x: Tensor) -> list[Tensor]:
+    """Numbers that tell tasks apart: settings, and functions at states `(K, n, *batch, d)`."""
+    t0, tf = model.t_span
+    times = torch.linspace(t0, tf, len(x), dtype=torch.float64, device=model.device)
+    terms, x = (model.drift, model.potential, model.terminal), x.to(model.origin)
+    values = [term.along(times, x) for term in terms if term] + [model.diffusion.along(times, x)]
+    values += [model.start.mean, model.start.cov, task.temperature, task.control_cost]
+    values += [*(task.control_bounds or ()), *(task.bounds or ()), times[:1], times[-1] - times[:1]]
     found = [value.flatten().double().nan_to_num(0, 0, 0).cpu() for value in values]
-    span = torch.tensor([model.span, model.dim, task.controls], dtype=torch.float64)
-    return [span, *(value[:: 1 + len(value) // 251].clone() for value in found)]
+    return [torch.stack([part.sum() for part in value.chunk(256)]) for value in found]
 
 
-def same_task(stored: list[Tensor], own: list[Tensor]) -> bool:
-    """Whether two fingerprints agree, but for the rounding of another machine."""
-    return [a.shape for a in stored] == [b.shape for b in own] and all(
-        (a - b).abs().max() <= 1e-4 * a.abs().max() for a, b in zip(stored, own, strict=True)
+def identity(task: ControlProblem, model: Model, paths: Tensor) -> dict[str, Any]:
+    """What a checkpoint keeps of its task: states that paths visit, and a fingerprint there."""
+    x = paths[torch.linspace(0, len(paths) - 1, 16).long(), ::32].cpu()
+    return {"states": x, "fingerprint": fingerprint(task, model, x)}
+
+
+def same_task(stored: dict[str, Any], task: ControlProblem, model: Model) -> bool:
+    """Whether the fingerprints agree, but for the rounding of another machine."""
+    if stored["states"].shape[2:] != model.origin.shape:
+        return False
+    before, own = stored["fingerprint"], fingerprint(task, model, stored["states"])
+    return [a.shape for a in before] == [b.shape for b in own] and all(
+        (a - b).abs().max() <= 1e-4 * a.abs().max() for a, b in zip(before, own, strict=True)
     )

@@ -11,6 +11,7 @@ from torch_pathint.model.adapters import Renamed
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Function, Problem, as_bounds
 from torch_pathint.numerics.arrays import as_finite, attach
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.matrices import inverse, mm, mv
 
 Policy = Callable[[Tensor, Tensor], Tensor]
@@ -48,6 +49,7 @@ class ControlProblem(nn.Module):
     start: Any
     start_std: Tensor | None
 
+    @autograd_available()
     def __init__(
         self,
         drift: Function | None = None,
@@ -133,6 +135,7 @@ class ControlProblem(nn.Module):
         return push
 
 
+@autograd_available()
 def model_of(task: ControlProblem, times: Any = None) -> Model:
     if not isinstance(task, ControlProblem):
         raise TypeError(f"`task` must be a ControlProblem, not {type(task).__name__}")

@@ -40,12 +40,12 @@ class Trainer:
     """Adam on the policy, with a running average of its weights, of which the best is kept.
 
     Nothing depends on how many steps will be taken, and all randomness follows from the seed and
-    the step's number. A run that is resumed or extended therefore matches an unbroken one.
+    the step's number. A run that is resumed from a regular check therefore matches an unbroken one.
     """
 
     def __init__(self, loop: ClosedLoop, batch: int, lr: float, seed: int, refine: bool) -> None:
         assert isinstance(loop.policy, nn.Module)
-        self.loop, self.policy = loop, loop.policy
+        self.loop, self.policy = loop, loop.policy.eval()  # so that one path never affects another
         self.batch, self.lr, self.seed, self.refine = batch, lr, seed, refine
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not self.weights:
@@ -81,7 +81,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _attempt(self, *purpose: int) -> Iterator[int]:
-        """A seed, which also governs any dropout. If paths overflow, the step is halved."""
+        """A seed, also for the global generator. If paths overflow, the step is halved."""
         seed = derive_seed(self.seed, *purpose)
         try:
             with global_seed(seed, self.loop.model.device):
@@ -132,7 +132,6 @@ class Trainer:
                 yield from figures
 
     def _descend(self, values: Iterable[Tensor]) -> Iterator[tuple[float, float]]:
-        self.policy.train()
         for value in values:
             self.optimiser.zero_grad()
             value.backward(inputs=self.weights)
@@ -185,7 +184,6 @@ class Trainer:
         return Check(float(cost), float(gap), float(fine.ess().mean()), loop.grid.times, coarse)
 
     def _on_two_grids(self) -> tuple[ClosedLoop, Paths, Paths]:
-        self.policy.eval()
         while True:
             with self._attempt(2) as seed:
                 coarse = self.loop.run(_CHECK_PATHS, seed, grouped=True, merge=2)

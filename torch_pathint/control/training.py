@@ -15,7 +15,7 @@ from torch_pathint.control.loop import ClosedLoop, first_grid
 from torch_pathint.control.task import ControlProblem, model_of
 from torch_pathint.control.trainer import Check, Trainer
 from torch_pathint.errors import CheckpointError, UnsupportedProblemError
-from torch_pathint.nn.policies import NeuralPolicy
+from torch_pathint.nn.policies import LinearPolicy, NeuralPolicy
 from torch_pathint.numerics.arrays import check_size, count, one_of, positive
 from torch_pathint.numerics.noise import global_seed, resolve_seed
 from torch_pathint.reporting import checkpoints
@@ -70,12 +70,15 @@ def train(
     check_every, dt = count("check_every", check_every), model.schedule.step_length(dt)
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
     stored = checkpoints.read(path, storage.KIND) if path and path.exists() else None
-    identity = storage.fingerprint(task, model)
     seed = stored["settings"]["seed"] if stored and seed is None else resolve_seed(seed)
     if policy is None:
         with global_seed(seed, torch.device("cpu")):
             policy = NeuralPolicy(model.dim, task.controls, task.t_span).to(model.origin)
     policy = storage.unclamped(policy)
+    if isinstance(policy, LinearPolicy) and policy.t_span != task.t_span:
+        raise ValueError(
+            f"`policy` is for t_span={policy.t_span}, not {task.t_span}; make a new one"
+        )
 
     grid = first_grid(model, 32) if dt is None else model.schedule.grid(dt)
     loop = ClosedLoop(task, model, policy, grid)
@@ -88,7 +91,7 @@ def train(
     trainer, names = Trainer(loop, batch, lr, seed, refine=dt is None), list(contenders)
     if stored and path:
         name = stored["settings"]["loss"] if stored["settings"]["loss"] in names else names[0]
-        _require_same(stored, path, identity, policy, settings | {"loss": name})
+        _require_same(stored, path, loop, policy, settings | {"loss": name})
         trainer.load_state_dict(stored)
     else:
         trainer.prepare(warm_start)
@@ -107,6 +110,7 @@ def train(
         bar.set_postfix(cost=found.cost, gap=found.gap, refresh=False)
         board.flush()
         if path is not None:
+            identity = storage.identity(task, model, found.paths.x)
             state = described | {"task": identity, "settings": settings} | trainer.state_dict()
             checkpoints.write(path, storage.KIND, state)
 
@@ -147,10 +151,14 @@ def _contenders(loss: str | CostToGo | None, loop: ClosedLoop) -> dict[str, loss
 
 
 def _require_same(
-    stored: dict[str, Any], path: Path, identity: Any, policy: nn.Module, settings: dict[str, Any]
+    stored: dict[str, Any],
+    path: Path,
+    loop: ClosedLoop,
+    policy: nn.Module,
+    settings: dict[str, Any],
 ) -> None:
     remedy = "Use another `checkpoint_dir`; to build on its weights, start from `load_policy`"
-    if not storage.same_task(stored["task"], identity):
+    if not storage.same_task(stored["task"], loop.task, loop.model):
         raise CheckpointError(f"{path} was trained on another task. {remedy}")
     storage.policy_for(stored, path, policy)
     for name, value in settings.items():

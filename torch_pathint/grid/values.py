@@ -1,6 +1,7 @@
 """log Z(t, x) at any times and states, from the backward equation alone."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,84 +42,86 @@ class Backward:
         )
 
 
+class _Layout(NamedTuple):
+    box: Tensor  # (d, 2)
+    points: int
+    dt: float
+
+    def mesh(self, model: Model) -> Backward:
+        return Backward(model, tuple(map(tuple, self.box.tolist())), self.points, self.dt)
+
+    def scaled(self, model: Model, ratio: float) -> "_Layout":
+        return _Layout(
+            self.box, round(self.points * ratio), self.dt / (ratio if model.timed else 1)
+        )
+
+    def widened(self, box: Tensor) -> "_Layout":
+        """With about the same spacing."""
+        return _Layout(
+            box, round(self.points * float((box.diff() / self.box.diff()).max())), self.dt
+        )
+
+    def meshes(self, model: Model) -> list[Backward]:
+        """The mesh, a coarser one, and that one without its outer points."""
+        box, points, dt = coarse = self.scaled(model, 1 / _RATIO)
+        margin = max(2, points // 16)
+        inner = box + box.diff() * margin / (points - 1) * torch.tensor([1, -1])
+        return [
+            each.mesh(model) for each in (self, coarse, _Layout(inner, points - 2 * margin, dt))
+        ]
+
+
 class Values:
     """A mesh that stays as it is, unless a coarser or a narrower one disagrees at a query."""
 
     def __init__(self, box: Box, points: int, dt: float, tol: float, max_work: float) -> None:
-        self.box = torch.tensor(box, dtype=torch.float64)
-        self.points, self.dt, self.tol, self.max_work = points, dt, tol, max_work
+        self.layout = _Layout(torch.tensor(box, dtype=torch.float64), points, dt)
+        self.tol, self.max_work = tol, max_work
         self._meshes: list[Backward] = []
+        self._seen = torch.zeros(0)
 
     def __call__(self, model: Model, t: float, x: Tensor) -> tuple[Tensor, Tensor]:
         """log Z and its error. The error is relative for states far less likely than the best."""
         with torch.no_grad():
-            if not (self._meshes and torch.equal(self._signature(model), self._seen)):
-                self._adopt(self._build(model))
+            if not (self._meshes and torch.equal(_signature(model, self._meshes[1]), self._seen)):
+                self._adopt(model, self.layout)
             while True:
-                (_, deficit), *_ = found = [mesh(t, x) for mesh in self._meshes]
-                own, coarse, narrow = (log_z for log_z, _ in found)
-                slack = (deficit.nan_to_num(0) / 5).clamp(min=1) ** 3
+                (own, depth), (coarse, _), (narrow, _) = (mesh(t, x) for mesh in self._meshes)
+                slack = (depth.nan_to_num(0) / 5).clamp(min=1) ** 3
                 rough = ((own - coarse).abs() / (_RATIO**3 - 1) / slack).nan_to_num(math.inf)
                 cut = ((coarse - narrow).abs() / slack).nan_to_num(math.inf)
-                if not self._improve(model, x, rough.max() > self.tol, cut.max() > self.tol):
+                better = self._better(model, x, rough.max() > self.tol, cut.max() > self.tol)
+                if better is None or not self._affordable(model, better):
                     break
+                self._adopt(model, better)
         if model.differentiable:
-            return Backward(model, _sides(self.box), self.points, self.dt)(t, x)[0], rough + cut
+            return self.layout.mesh(model)(t, x)[0], rough + cut
         return self._meshes[0](t, x)[0] if x.requires_grad else own, rough + cut
 
-    def _adopt(self, meshes: list[Backward]) -> None:
-        self._meshes = meshes
-        self._seen = self._signature(meshes[0].mesh.model)
+    def _adopt(self, model: Model, layout: _Layout) -> None:
+        meshes = layout.meshes(model)
+        self.layout, self._meshes, self._seen = layout, meshes, _signature(model, meshes[1])
 
-    def _signature(self, model: Model) -> Tensor:
-        """The model's functions on the coarser mesh, which show whether a parameter has changed."""
-        sweeps, x = self._meshes[1].sweeps, self._meshes[1].mesh.x
-        times = sweeps.clock[
-            :: 1 + len(sweeps.clock) // 256 if model.timed else len(sweeps.clock), 0
-        ]
-        x = x.view(len(x), *[1] * len(model.batch), -1).expand(len(times), -1, *model.origin.shape)
-        values = [term.along(times, x) for term in model.terms] + [model.diffusion(times[0], x[0])]
-        return torch.cat([value.flatten() for value in values]).nan_to_num()
+    def _affordable(self, model: Model, layout: _Layout) -> bool:
+        return (
+            layout.points**model.dim <= 2**20 and layout.mesh(model).sweeps.work() <= self.max_work
+        )
 
-    def _build(self, model: Model) -> list[Backward]:
-        """The mesh, a coarser one, and that one without its outer points."""
-        fewer, dt = round(self.points / _RATIO), self.dt * (_RATIO if model.timed else 1)
-        margin = max(2, fewer // 16)
-        inner = self.box + self.box.diff() * margin / (fewer - 1) * torch.tensor([1, -1])
-        return [
-            Backward(model, _sides(self.box), self.points, self.dt),
-            Backward(model, _sides(self.box), fewer, dt),
-            Backward(model, _sides(inner), fewer - 2 * margin, dt),
-        ]
-
-    def _improve(self, model: Model, x: Tensor, rough: Tensor, cut: Tensor) -> bool:
-        """Widen or refine, if that is called for and affordable."""
-        before = self.box, self.points, self.dt
-        states, width = x.reshape(-1, model.dim).double().cpu(), self.box.diff()[:, 0]
-        low, high = self.box.unbind(1)
-        wanted = states.amin(0) - width / 6, states.amax(0) + width / 6
-        if cut and ((wanted[0] < low) | (wanted[1] > high)).any():
-            self.box = torch.stack(
-                [low.minimum(wanted[0] - width / 10), high.maximum(wanted[1] + width / 10)], 1
-            )
-        elif rough:
-            self.points, self.dt = (
-                round(self.points * _RATIO),
-                self.dt / (_RATIO if model.timed else 1),
-            )
-        elif cut:
-            self.box = self.box + width[:, None] * torch.tensor([-0.15, 0.15])
-        else:
-            return False
-        self.points = round(self.points * float((self.box.diff()[:, 0] / width).max()))
-        if self.points**model.dim <= 2**20:
-            meshes = self._build(model)
-            if meshes[0].sweeps.work() <= self.max_work:
-                self._adopt(meshes)
-                return True
-        self.box, self.points, self.dt = before
-        return False
+    def _better(self, model: Model, x: Tensor, rough: Tensor, cut: Tensor) -> _Layout | None:
+        box, states = self.layout.box, x.reshape(-1, model.dim).double().cpu()
+        outward = box.diff() * torch.tensor([-1, 1])
+        wanted = torch.stack([states.amin(0), states.amax(0)], 1) + outward / 6
+        if cut and (short := (wanted - box) * outward > 0).any():
+            return self.layout.widened(torch.where(short, wanted + outward / 10, box))
+        if rough:
+            return self.layout.scaled(model, _RATIO)
+        return self.layout.widened(box + 0.15 * outward) if cut else None
 
 
-def _sides(box: Tensor) -> Box:
-    return tuple(map(tuple, box.tolist()))
+def _signature(model: Model, solution: Backward) -> Tensor:
+    """The model's functions on a mesh, which show whether a parameter has changed."""
+    clock, x = solution.sweeps.clock, solution.mesh.x
+    times = clock[:: 1 + len(clock) // 256 if model.timed else len(clock), 0]
+    x = x.view(len(x), *[1] * len(model.batch), -1).expand(len(times), -1, *model.origin.shape)
+    values = [term.along(times, x) for term in model.terms] + [model.diffusion(times[0], x[0])]
+    return torch.cat([value.flatten() for value in values]).nan_to_num()

@@ -52,6 +52,11 @@ class Model:
         self.potential = term(name_of(problem.potential, "potential"), problem.potential)
         self.terminal = term(name_of(problem.terminal, "terminal"), timeless(problem.terminal))
         self.event = term("event", None if problem.event is None else timeless(problem.event.g))
+        if (
+            problem.event is not None
+            and torch.as_tensor(problem.event.g(probe.x)).dtype == torch.bool
+        ):
+            raise TypeError("An event's `g` must return a number, such as `x - 2`, not `x > 2`")
         self.reach = self.event if isinstance(problem.event, Reach) else None
         if self.event is not None and self.reach is None:
             self.terminal = term("terminal", _walled(self.terminal, self.event))

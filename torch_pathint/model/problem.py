@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -13,7 +12,14 @@ from torch_pathint.model.adapters import StepDrift, TorchsdeDiffusion, TorchsdeD
 from torch_pathint.model.events import Event
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.start import Start
-from torch_pathint.numerics.arrays import as_finite, as_tensor, as_times, attach, positive
+from torch_pathint.numerics.arrays import (
+    as_finite,
+    as_tensor,
+    as_times,
+    attach,
+    in_own_dtype,
+    positive,
+)
 
 Function = Callable[..., Tensor]
 
@@ -148,11 +154,7 @@ def _span(t_span: Any) -> tuple[float, float]:
 def _start(start: Any) -> Any:
     if isinstance(start, Distribution) or callable(start):
         return start
-    point = as_finite("start", start)
-    if str(getattr(start, "dtype", "")) == "float32":
-        point = point.float()
-    elif "float" not in str(getattr(start, "dtype", "")).lower():
-        point = point.to(torch.get_default_dtype())
+    point = in_own_dtype("start", start)
     return point if point.ndim else point[None]
 
 

@@ -56,8 +56,15 @@ class LinearPolicy(nn.Module):
 
     def forward(self, t: Tensor | float, x: Any) -> Tensor:
         (t0, tf), x = self.t_span, torch.as_tensor(x, device=self.centre.device)
+        t = torch.as_tensor(t, dtype=torch.float64)
+        if x.shape[-1:] != self.centre.shape:
+            raise ValueError(f"`x` has shape {tuple(x.shape)}, but must end in {len(self.centre)}")
+        if t.ndim:  # a time for each state
+            lead = torch.broadcast_shapes(t.shape, x.shape[:-1])
+            points = t.expand(lead).flatten(), x.expand(*lead, -1).flatten(0, -2)
+            return torch.vmap(self.forward)(*points).unflatten(0, lead)
         # Shifted before it is cast, so that a float32 policy can live at large times.
-        left = ((tf - torch.as_tensor(t, dtype=torch.float64)) / (tf - t0)).clamp(0, 1)
+        left = ((tf - t) / (tf - t0)).clamp(0, 1)
         warped = (left + torch.log1p(100 * left) / math.log(101)).to(self.centre) * (_BUMPS - 1) / 2
         bumps = (-((warped - torch.arange(_BUMPS, device=x.device)) ** 2) / 1.5).exp()
         u = self._shape(bumps, (x.to(self.centre) - self.centre) / self.spread)

@@ -42,6 +42,14 @@ def as_finite(name: str, data: Any) -> Tensor:
     return tensor
 
 
+def in_own_dtype(name: str, data: Any) -> Tensor:
+    """`as_finite`, as float32 or float64 if the data say which, and else in the default dtype."""
+    tensor, dtype = as_finite(name, data), str(getattr(data, "dtype", "")).lower()
+    if dtype == "float32":
+        return tensor.float()
+    return tensor if "float" in dtype else tensor.to(torch.get_default_dtype())
+
+
 def as_times(name: str, data: Any) -> Tensor:
     """A float64 vector on the CPU, whatever the model's dtype and device."""
     times = torch.atleast_1d(as_finite(name, data)).detach().to("cpu", torch.float64)

@@ -37,6 +37,10 @@ class SplitColumns(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
     def __call__(self, graph: Graph) -> None:
+        if any(
+            getattr(getattr(n.target, "_schema", None), "is_mutable", False) for n in graph.nodes
+        ):
+            return  # columns are read late, and so might see the change
         splitter = _Splitter(graph)
         for node in list(graph.nodes):
             with graph.inserting_before(node):
@@ -97,10 +101,17 @@ class _Splitter:
         if _narrow(node) and op is aten.unsqueeze.default and _last(args[1], node):
             return [self.joined(args[0]) if args[0] in self.split else args[0]]
         if _narrow(node) and op is aten.cat.default and len(args) > 1 and _last(args[1], node):
+            if any(part.meta["val"].dtype != node.meta["val"].dtype for part in args[0]):
+                return None
             return [self.column(i, part) for part in args[0] for i in range(_shape(part)[-1])]
         if not any(source in self.split for source in node.all_input_nodes):
             return None
-        if torch.Tag.pointwise in op.tags and _narrow(node):
+        plain = node.kwargs.get("memory_format") in (
+            None,
+            torch.contiguous_format,
+            torch.preserve_format,
+        )
+        if torch.Tag.pointwise in op.tags and _narrow(node) and plain:
             picks = (functools.partial(self.column, i) for i in range(_shape(node)[-1]))
             return [self.call(op, *map_arg(args, pick), **node.kwargs) for pick in picks]
         if not isinstance(args[0], Node) or (parts := self.split.get(args[0])) is None:

@@ -26,7 +26,7 @@ class _Point(NamedTuple):
     x: Tensor
 
 
-def _walk(matrix: Tensor, offset: Tensor) -> Tensor:
+def walk(matrix: Tensor, offset: Tensor) -> Tensor:
     """Solve x[k] = matrix[k] x[k - 1] + offset[k]."""
     return scan(
         _Affine(matrix[1:], offset[1:]),
@@ -87,7 +87,7 @@ class LinearChain:
 
     @lazy
     def mean(self) -> Tensor:
-        return _walk(self.smoothed.transition, self.smoothed.offset)
+        return walk(self.smoothed.transition, self.smoothed.offset)
 
     @lazy
     def momentum(self) -> Tensor:
@@ -115,4 +115,4 @@ class LinearChain:
         step = self.smoothed
         shape = (len(step.offset), n, *step.offset.shape[1:])
         xi = step.offset.new_empty(shape).normal_(generator=generator)
-        return _walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))
+        return walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))
