@@ -24,7 +24,7 @@ OTHERS = {"pendulum": tasks.pendulum, "cart_pole": tasks.cart_pole, "slits": tas
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=[*KNOWN, *OTHERS])
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--loss")
     parser.add_argument("--dt", type=float)
     parser.add_argument("--seed", type=int, default=0)

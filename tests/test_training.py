@@ -91,8 +91,16 @@ def test_a_wall_is_learned_without_derivatives():
 
 def test_warm_start_copies_both_routes():
     task = tasks.slits()
-    assert tp.optimality_gap(task, tp.train(task, steps=0, seed=0), seed=0).gap < 0.05
-    assert tp.optimality_gap(task, cold(task, steps=0), seed=0).gap > 1
+    optimum = tp.CostToGo(task)(0, task.start)
+    with torch.no_grad():
+        result = tp.evaluate(task, tp.train(task, steps=0, seed=0), seed=0)
+    assert abs(result.cost - optimum) < 0.1 and result.paths[-1].sign().mean().abs() < 0.1
+
+
+def test_an_easy_task_stops_early(tmp_path):
+    policy = tp.train(known.a(), seed=0, checkpoint_dir=tmp_path)
+    assert torch.load(tmp_path / "checkpoint.pt")["step"] <= 800
+    assert error(known.a(), policy, known.a_control) < 0.001
 
 
 def test_a_long_span_gets_shorter_steps():

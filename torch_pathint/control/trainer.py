@@ -22,6 +22,7 @@ _TRIAL = 100  # updates
 _MAX_STEPS = 1024  # of time, where the step was left open
 _STEP_ERROR = 0.05  # what halving the step may save, as a share of the control's own cost
 _TIE = 0.005  # a later policy replaces the best unless it costs this much more, as the same share
+_CLOSE = 0.001  # a gap below this share counts as none
 _RISE, _DECAY = 20, 300  # updates over which the learning rate rises, and then halves
 _AVERAGED = 50  # updates
 
@@ -50,10 +51,14 @@ class Trainer:
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not self.weights:
             raise ValueError("`policy` has no parameters to train")
-        self.step = self.halvings = 0
+        self.step = self.halvings = self.close = 0  # the last counts checks in a row with no gap
         self.best: dict[str, Any] = {}
         self.lowest: Tensor | None = None  # the paths' costs at the best check so far
         self._begin()
+
+    @property
+    def optimal(self) -> bool:
+        return self.close >= 4
 
     def _begin(self) -> None:
         self.optimiser = torch.optim.Adam(self.weights, self.lr, betas=(0.9, 0.99), fused=True)
@@ -61,14 +66,14 @@ class Trainer:
         self.usual_norm = torch.inf
 
     def state_dict(self) -> dict[str, Any]:
-        plain = ("step", "halvings", "best", "lowest", "average", "usual_norm")
+        plain = ("step", "halvings", "close", "best", "lowest", "average", "usual_norm")
         state = {"latest": self.policy.state_dict(), "optimiser": self.optimiser.state_dict()}
         return state | {name: getattr(self, name) for name in plain}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["latest"])
         self.optimiser.load_state_dict(state["optimiser"])
-        for name in ("step", "best", "lowest", "usual_norm"):
+        for name in ("step", "close", "best", "lowest", "usual_norm"):
             setattr(self, name, state[name])
         self.average = [a.to(w) for a, w in zip(state["average"], self.weights, strict=True)]
         while self.halvings < state["halvings"]:
@@ -180,6 +185,7 @@ class Trainer:
         if _clearly(saving * saving.mean().sign(), _STEP_ERROR * (effort + 0.5)):
             self._halve()
         gap = extrapolated(coarse.gaps(), fine.gaps()).mean().clamp(min=0)
+        self.close = self.close + 1 if gap <= _CLOSE * effort else 0
         cost, gap = (loop.task.temperature * value for value in (costs.mean(), gap))
         return Check(float(cost), float(gap), float(fine.ess().mean()), loop.grid.times, coarse)
 

@@ -31,7 +31,7 @@ Folder = str | os.PathLike[str] | None
 def train(
     task: ControlProblem,
     policy: nn.Module | None = None,
-    steps: int = 2000,
+    steps: int | None = None,
     *,
     loss: str | CostToGo | None = None,
     batch: int = 64,
@@ -48,7 +48,8 @@ def train(
 
     Args:
         policy: any module `(t, x) -> (..., m)`. None is a new `tp.nn.NeuralPolicy`.
-        steps: optimiser updates in all, those of a resumed run included.
+        steps: optimiser updates in all, those of a resumed run included. None is 2,000, or
+            fewer once the measured gap stays below 0.1% of the cost of the control.
         loss: "adjoint_matching", "relative_entropy", "log_variance", "cross_entropy", or
             "regression" on the default `CostToGo`, or on one that is passed here. None is the
             first, or "cross_entropy" if a cost or the dynamics jumps. With bounds, or fewer
@@ -66,7 +67,7 @@ def train(
     >>> round(policy(0.0, torch.ones(1)).item(), 1)
     -0.5
     """
-    model, steps = model_of(task), count("steps", steps, least=0)
+    model, most = model_of(task), count("steps", 2000 if steps is None else steps, least=0)
     check_every, dt = count("check_every", check_every), model.schedule.step_length(dt)
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
     stored = checkpoints.read(path, storage.KIND) if path and path.exists() else None
@@ -100,12 +101,15 @@ def train(
 
     described = {"policy": storage.describe(policy), "control_bounds": task.control_bounds}
     board = Board(log_dir, trainer.step + bool(stored))
-    bar = progress_bar(None, name, progress, total=steps, initial=trainer.step)
+    bar = progress_bar(None, name, progress, total=most, initial=trainer.step)
+
+    def finished() -> bool:
+        return trainer.step >= most or (steps is None and trainer.optimal)
 
     def check() -> None:
         found, step = trainer.check(), trainer.step
         board.scalars(step, cost=found.cost, gap=found.gap, ess=found.ess, dt=trainer.loop.chain.dt)
-        if step == steps or (step // check_every).bit_count() <= 1:  # drawing is slow
+        if finished() or (step // check_every).bit_count() <= 1:  # drawing is slow
             board.figure(step, "paths", lambda: _figure(found))
         bar.set_postfix(cost=found.cost, gap=found.gap, refresh=False)
         board.flush()
@@ -116,12 +120,12 @@ def train(
 
     with contextlib.closing(board), bar:
         shown = {"seed": str(seed), "dt": dt or "auto", "policy": type(policy).__name__}
-        board.hyperparameters(settings | shown | {"steps": steps}, ["cost", "gap", "ess"])
+        board.hyperparameters(settings | shown | {"steps": most}, ["cost", "gap", "ess"])
         if not stored:
             check()
-        while trainer.step < steps:
+        while not finished():
             first = trainer.step
-            stop = min(steps, first + check_every - first % check_every)
+            stop = min(most, first + check_every - first % check_every)
             for step, (value, norm) in enumerate(
                 trainer.advance(contenders[name], stop), first + 1
             ):
