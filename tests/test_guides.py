@@ -120,6 +120,14 @@ def squares_seen(d):
     return tp.Problem(None, 1.0, torch.zeros(d), (0, 1), observations=seen)
 
 
+def narrow_slits():
+    def miss(x):
+        apart = (torch.stack([x - vector(0.5, 0, 0), x + vector(0.5, 0, 0)]) ** 2).sum(-1)
+        return -(-apart / 2e-4).logsumexp(0)
+
+    return tp.Problem(None, 1.0, vector(0, 0, 0), (0, 1), terminal=miss)
+
+
 def floored(t, x, y):
     return (-((x - 8) ** 2) / 0.02).logaddexp(x.new_tensor(-40))
 
@@ -134,9 +142,10 @@ TAIL = math.erfc(4 / math.sqrt(2)) / 2
         (ends_in(lambda x: 0.001 - (x - 1).abs(), [1]), math.log(0.002 * 0.241971)),
         (ends_in(lambda x: x.norm(dim=-1) - 5, [1, 1]), -12.5),
         (squares_seen(4), -25.435),
+        (narrow_slits(), math.log(2e-6) - 0.125),
         (known.watched([1.0], [0.0], log_likelihood=floored), -33.988),
     ],
-    ids=["unlike routes", "narrow band", "ring", "sixteen modes", "distant reward"],
+    ids=["unlike routes", "narrow band", "ring", "sixteen modes", "narrow slits", "distant reward"],
 )
 def test_default_finds_weight_that_hides(problem, log_z):
     post = tp.solve(problem, tol=0.05, seed=1, compile=False)

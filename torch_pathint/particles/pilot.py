@@ -17,6 +17,7 @@ from torch_pathint.errors import (
     NonFiniteError,
     UnsupportedProblemError,
 )
+from torch_pathint.gaussian.action import Action
 from torch_pathint.gaussian.method import Gaussian
 from torch_pathint.grid.method import Grid
 from torch_pathint.model.model import Model
@@ -58,14 +59,26 @@ def given_plan(guide: Any) -> Plan | None:
     return Around(guide.times[order], mean, cov)
 
 
-def _paths(post: Posterior) -> tuple[Tensor, bool]:
+def _paths(post: Posterior, ridges: bool = True) -> tuple[Tensor, bool]:
     """The modes that carry weight and lie apart, and whether they are few enough to be all."""
     dt = post.times.diff().abs().to(post.log_z).view(-1, *[1] * post.mode.action.ndim)
+    chain, order = Chain(post.smoothed.model, post.dt, None), post.times.argsort()
+    action = Action(chain.model, chain.grid, True)
+
+    def ridge(a: Mode, b: Mode) -> Tensor:
+        """How much more the weights cost halfway between two paths than on them."""
+        x = torch.stack([a.x, b.x, (a.x + b.x) / 2], 1).detach().double()
+        x = at_times(post.times[order], x[order], chain.grid.times)
+        cost, (_, t, lengths) = action.node_costs(x), chain.times.unbind(-1)
+        if chain.model.potential is not None:
+            cost = cost + torch.tensordot(lengths, chain.model.potential.along(t, x[1:]), 1)
+        return cost[2] - cost[:2].mean(0)
 
     def apart(a: Mode, b: Mode) -> bool:
-        """Whether their noises differ by two standard deviations, so that one cannot serve both."""
+        """Whether one guide cannot serve both: their noises differ, or a ridge parts them."""
         squared = (dot(a.p - b.p, a.velocity - b.velocity).abs()[:-1] * dt).sum(0)
-        return bool((squared + dot(a.p[0] - b.p[0], a.x[0] - b.x[0]).abs() > 4).any())
+        distant = (squared + dot(a.p[0] - b.p[0], a.x[0] - b.x[0]).abs() > 4).any()
+        return bool(distant or (ridges and (ridge(a, b) > 1).any()))
 
     modes: list[Mode] = []
     for mode in post.modes:
@@ -192,7 +205,7 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
             starts = None if paths else max(8, min(_EVENT_STARTS, room))
             found = Gaussian("mode", starts=starts, halvings=0).run(Model(early), settings)
             if (found.mode.action < least - 1).any():  # else the later path will serve
-                routes, whole = _paths(found)
+                routes, whole = _paths(found, ridges=False)  # `pull` has no real ridge
                 complete &= whole
                 paths.append(at_times(found.times, routes, times))
                 targets += [end] * paths[-1].shape[1]
