@@ -100,3 +100,20 @@ def h(dtype=torch.float64):
     return tp.Problem(
         None, math.sqrt(1469.1), start, span, start_std=math.sqrt(1e7), observations=seen
     )
+
+
+def k():
+    """The observed phi^4 lattice, for dt = 0.05. `K_MOMENTS` are from 410,000 weighted paths."""
+    values = torch.full((4, 36), torch.nan)
+    values[:, 0], values[:, 21] = torch.tensor([[1, 1, 1, -1], [1, -1, -1, 1]])
+    seen = tp.Observations([2.5, 5, 7.5, 10], values, std=math.sqrt(2))
+    return tp.systems.phi4(start_std=0.5, observations=seen)
+
+
+K_MOMENTS = {  # the function, its mean, and the error of that
+    "M": (lambda x: x.mean((0, -1)), 0.2915, 0.001),
+    "|M|": (lambda x: x.mean((0, -1)).abs(), 0.6365, 0.0004),
+    "phi^2": (lambda x: x.square().mean((0, -1)), 0.6449, 0.0003),
+    "M > 0": (lambda x: x.mean((0, -1)) > 0, 0.7031, 0.0008),
+    "phi(100, 0, 0)": (lambda x: x[100, ..., 0], 0.3985, 0.0012),
+}

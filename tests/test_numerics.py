@@ -10,6 +10,7 @@ from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Weight
 from torch_pathint.numerics.noise import ThreefryNoise
 from torch_pathint.numerics.quadrature import normal_rule
+from torch_pathint.numerics.recurrence import Recurrence
 from torch_pathint.numerics.resampling import systematic
 from torch_pathint.numerics.threefry import box_muller, threefry
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -191,3 +192,13 @@ def test_splitting_columns_changes_no_value():
     kernel = Kernel(_mixed_columns, True, fuse=True)
     torch.testing.assert_close(kernel(x), _mixed_columns(x))
     assert kernel.compiled
+
+
+@pytest.mark.parametrize(("steps", "d"), [(1, 2), (33, 1), (1100, 1), (70, 9)])
+def test_recurrence_matches_a_loop(steps, d):
+    torch.manual_seed(0)
+    transition, offsets = torch.randn(steps, 2, d, d) / d, torch.randn(steps, 2, d, 3)
+    x = offsets.clone()
+    for k in range(1, steps):
+        x[k] += transition[k] @ x[k - 1]
+    torch.testing.assert_close(Recurrence(transition)(offsets), x, atol=1e-4, rtol=1e-4)

@@ -1,6 +1,6 @@
 """Path integrals of stochastic differential equations: a differentiable log Z, and the paths."""
 
-from torch_pathint import nn, systems
+from torch_pathint import mcmc, nn, systems
 from torch_pathint.comparing import compare
 from torch_pathint.control.cost_to_go import CostToGo
 from torch_pathint.control.evaluation import Evaluation, evaluate, optimality_gap
@@ -21,6 +21,7 @@ from torch_pathint.gaussian.kalman import Kalman
 from torch_pathint.gaussian.loss import shooting_loss
 from torch_pathint.gaussian.method import Gaussian
 from torch_pathint.grid.method import Grid
+from torch_pathint.mcmc.method import PathMCMC
 from torch_pathint.model.events import EndIn, Reach
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
@@ -47,6 +48,7 @@ __all__ = [
     "NonFiniteError",
     "Observations",
     "Particles",
+    "PathMCMC",
     "Posterior",
     "Problem",
     "Reach",
@@ -57,6 +59,7 @@ __all__ = [
     "compare",
     "evaluate",
     "load_policy",
+    "mcmc",
     "nn",
     "optimality_gap",
     "shooting_loss",

@@ -35,9 +35,10 @@ def compare(
             print(f"{name:{width}}  {refusal}")
             results.append(None)
             continue
-        log_z, seconds = post.log_z.detach().flatten()[0].item(), time.perf_counter() - begin
+        seconds = time.perf_counter() - begin
+        log_z = "none" if post.log_z is None else f"{post.log_z.flatten()[0].item():.6f}"
         error = "unknown" if post.log_z_error is None else f"{post.log_z_error.flatten()[0]:.1e}"
         flag = "" if post.reliable.all() else "  NOT RELIABLE"
-        print(f"{name:{width}}  {log_z:14.6f}  {error:>8}  {seconds:7.2f}{flag}")
+        print(f"{name:{width}}  {log_z:>14}  {error:>8}  {seconds:7.2f}{flag}")
         results.append(post)
     return results

@@ -31,14 +31,14 @@ class Marginals(ABC):
     def _variance(self) -> Tensor:
         return diagonal(self._cov())
 
-    def _shaped(self, value: Tensor, axes: int = 1) -> Tensor:
+    def shaped(self, value: Tensor, axes: int = 1) -> Tensor:
         return value.reshape(value.shape[:-axes] + self._tail * axes).to(self.model.dtype)
 
     @cached_property
     def mean(self) -> Tensor:
         """`(K, *batch, d)`."""
         with torch.set_grad_enabled(self._grad):
-            return self._shaped(self._mean())
+            return self.shaped(self._mean())
 
     @cached_property
     def std(self) -> Tensor:
@@ -46,13 +46,13 @@ class Marginals(ABC):
         with torch.set_grad_enabled(self._grad):
             variance = self._variance()
             varies = variance > 0  # the root's gradient at zero would be infinite
-            return self._shaped(torch.where(varies, variance, 1).sqrt() * varies)
+            return self.shaped(torch.where(varies, variance, 1).sqrt() * varies)
 
     @cached_property
     def cov(self) -> Tensor:
         """`(K, *batch, d, d)`."""
         with torch.set_grad_enabled(self._grad):
-            return self._shaped(self._cov(), 2)
+            return self.shaped(self._cov(), 2)
 
 
 class Paths(Marginals):
@@ -61,5 +61,9 @@ class Paths(Marginals):
     @abstractmethod
     def _sample(self, n: int, generator: torch.Generator) -> Tensor: ...
 
+    def chains(self, n: int, seed: int | None) -> Tensor:
+        """Draws as `(chain, draw, K, *batch, d)`."""
+        return self.sample(n, seed).transpose(0, 1)[None]
+
     def sample(self, n: int, seed: int | None) -> Tensor:
-        return self._shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))
+        return self.shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,7 @@ class Method(ABC):
 def _brief(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_brief, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, Posterior) or callable(value):
+    if isinstance(value, Posterior | Mapping) or callable(value):
         return f"<{type(value).__name__}>"
     return f"{value:.4g}" if isinstance(value, float) else repr(value)
 
@@ -183,23 +183,29 @@ class Posterior:
         """
         import xarray  # slow to import, as is pandas, which it needs
 
-        batch = [f"batch_{i}" for i in range(self.log_z.ndim)]
+        batch = [f"batch_{i}" for i in range(self.reliable.ndim)]
 
         def array(values: Tensor, *lead: str) -> tuple[list[str], Any]:
             shape = values.shape[: len(lead) + len(batch)]
             return [*lead, *batch, "state"], values.detach().cpu().reshape(*shape, -1).numpy()
 
-        paths = self.sample(draws, seed).transpose(0, 1)[None]
+        check_size("The paths", count("draws", draws) * self.mean.numel(), "Draw fewer.")
+        paths = self.smoothed.chains(draws, seed)
         variables = {
             "x": array(paths, "chain", "draw", "time"),
             "mean": array(self.mean, "time"),
             "std": array(self.std, "time"),
-            "log_z": (batch, self.log_z.detach().cpu().numpy()),
         }
-        coords = {"chain": [0], "draw": range(paths.shape[1]), "time": self.times.numpy()}
+        if self.log_z is not None:
+            variables["log_z"] = batch, self.log_z.detach().cpu().numpy()
+        coords = {
+            "chain": range(len(paths)),
+            "draw": range(paths.shape[1]),
+            "time": self.times.numpy(),
+        }
         return xarray.Dataset(variables, coords, {"method": repr(self.method)})
 
-    def __repr__(self) -> str:
+    def headline(self) -> str:
         values, errors = self.log_z.detach().flatten(), self.log_z_error
         shown = [f"{value:.6g}" for value in values[:4].tolist()]
         if errors is not None:
@@ -208,19 +214,20 @@ class Posterior:
         notes = [f" ... ({len(values)} values)"] if len(values) > 4 else []
         notes += [" (an approximation; its bias is unknown)"] if errors is None else []
         notes += [] if self.reliable.all() else [" NOT RELIABLE"]
-        lines = [
-            f"log Z = {', '.join(shown)}{''.join(notes)}",
-            f"{self.method}, dt = {self.dt:.4g}",
-        ]
-        return "\n".join(lines + [line for line in (self.reason, self.trouble) if line])
+        return f"log Z = {', '.join(shown)}{''.join(notes)}"
+
+    def __repr__(self) -> str:
+        lines = self.headline(), f"{self.method}, dt = {self.dt:.4g}", self.reason, self.trouble
+        return "\n".join(line for line in lines if line)
 
 
 class Posteriors(tuple[Posterior, ...]):
     """The results for a list of problems, whose `log_z`, error and flag also come stacked."""
 
     @property
-    def log_z(self) -> Tensor:
-        return torch.stack([post.log_z for post in self])
+    def log_z(self) -> Tensor | None:
+        values = [post.log_z for post in self if post.log_z is not None]
+        return torch.stack(values) if len(values) == len(self) else None
 
     @property
     def log_z_error(self) -> Tensor | None:

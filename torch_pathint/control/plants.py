@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torch_pathint.chain import Chain
 from torch_pathint.control.task import ControlProblem, Units, control_limits, model_of
+from torch_pathint.diagnosis import explain
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import in_own_dtype, positive
 from torch_pathint.numerics.timegrid import TimeGrid
-from torch_pathint.particles.diagnosis import explain
 
 _RANGE = 4  # the least width of the bounds, in standard deviations of the samples
 

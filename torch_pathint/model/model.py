@@ -159,6 +159,12 @@ class Model:
         return any(term.traits.timed for term in self.moving)
 
     @property
+    def exact_steps(self) -> bool:
+        """Whether a step of any length is free of error."""
+        noise = self.diffusion.traits
+        return not (self.drift or self.potential or self.reach or noise.degree or noise.timed)
+
+    @property
     def weight_jumps(self) -> bool:
         """Whether the weight may be discontinuous in the path."""
         return any(term.traits.jumps for term in self.weights)

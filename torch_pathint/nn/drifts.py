@@ -116,8 +116,10 @@ class LatticeDrift(nn.Module):
         ]
 
     def forward(self, t: Tensor, x: Tensor) -> Tensor:
-        field, axes = x.unflatten(-1, self.shape), tuple(range(-len(self.shape), 0))
+        field = x.unflatten(-1, self.shape)
         stencil, force = self.stencil.to(x), self.local_force(field)
         for index, shift in self.reach:
-            force = force + stencil[index] * field.roll(shift, axes)
-        return force.flatten(axes[0])
+            axes = [axis - len(shift) for axis, step in enumerate(shift) if step]
+            neighbours = field.roll([shift[axis] for axis in axes], axes) if axes else field
+            force = torch.addcmul(force, neighbours, stencil[index])
+        return force.flatten(-len(self.shape))

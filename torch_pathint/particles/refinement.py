@@ -40,7 +40,7 @@ def refine(
     )
     n = fewest if given or hint is None else min(fewest, EXPLORING)
     coarse_dt = settings.dt or hint or model.schedule.first_step(FIRST_STEPS)
-    compare = settings.dt is None and not (_exact(model) and (hint is None or model.linear))
+    compare = settings.dt is None and not (model.exact_steps and (hint is None or model.linear))
     cost = 1 if hint is None else 5 if model.event is None else 25  # of a step, beside a plain one
     coarse: Run | None = None
     while True:
@@ -63,7 +63,7 @@ def refine(
             coarse, n = None, 8 * n
             continue
         bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
-        bias = bias * (not _exact(model))  # such runs were compared for their variance alone
+        bias = bias * (not model.exact_steps)  # such runs were compared for their variance alone
         if coarse is not None and may_shrink and _too_coarse(coarse, fine, ratio, tol):
             coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
             continue
@@ -87,7 +87,7 @@ def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
     costs = [run.variance.max() * run.rollout.n * run.rollout.grid.steps for run in (coarse, fine)]
     if fine.rollout.guide is not None and _noisy(fine, tol) and costs[1] < costs[0]:
         return True
-    if _exact(fine.rollout.model):
+    if fine.rollout.model.exact_steps:
         return False
     gap, noise = (
         (coarse.log_z - fine.log_z) * fine.reliable,
@@ -97,17 +97,6 @@ def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
     limit = tol * (ratio - 1)
     return _clear(gap, noise, limit / 2) or _clear(
         shift * fine.reliable[..., None], shift_noise, limit
-    )
-
-
-def _exact(model: Model) -> bool:
-    """Whether a step of any length is free of error."""
-    noise = model.diffusion.traits
-    return (
-        model.drift is model.potential is None
-        and noise.degree == 0
-        and not noise.timed
-        and not model.reach
     )
 
 

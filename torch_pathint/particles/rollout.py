@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_pathint.chain import Chain
+from torch_pathint.diagnosis import explain
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
 from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed
 from torch_pathint.numerics.scan import each, rows
-from torch_pathint.particles.diagnosis import explain
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.score import Score
 from torch_pathint.reporting.progress import progress_bar

@@ -1,0 +1,151 @@
+"""One run of the chains on one time grid: warm-up, draws, the log and the checkpoint."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_pathint.errors import CheckpointError
+from torch_pathint.mcmc.kernel import CALL, Move, State
+from torch_pathint.mcmc.result import Verdict, judge
+from torch_pathint.mcmc.tally import Tally
+from torch_pathint.numerics.arrays import check_size
+from torch_pathint.reporting import checkpoints
+from torch_pathint.reporting.board import Board
+from torch_pathint.reporting.progress import progress_bar
+
+KIND = "path sampler"
+MAX_WORK = 3e10  # sites x evaluations of the action, where the number of draws was left open
+_SAVE_WORK = 2e9  # between checkpoints
+_FITS = (0.0, 0.1, 0.25, 0.5)  # the shares of warm-up after which masses are fitted
+_FIRST_DRAWS = 64
+
+
+class Run:
+    def __init__(self, moves: list[Move], state: State, tally: Tally, warmup: int) -> None:
+        self.moves, self.state, self.tally, self.warmup = moves, state, tally, warmup
+        self.action, self.stream = moves[0].action, moves[0].stream
+        self.sweeps, self.goal = 0, _FIRST_DRAWS
+
+    @property
+    def work(self) -> float:
+        return sum(move.memory["work"] for move in self.moves) * (self.state.x.numel() + CALL)
+
+    def sweep(self) -> None:
+        """Each kernel once."""
+        fits, gain = [round(share * self.warmup) for share in _FITS], 0.0
+        if self.sweeps < self.warmup:
+            gain = 1 / (1 + (self.sweeps - max(k for k in fits if k <= self.sweeps)) / 10)
+        for move in self.moves:
+            if self.sweeps in fits:
+                move.fit(self.state)
+            if self.sweeps == self.warmup:
+                move.freeze()
+            self.state = move(self.state, gain)
+        if self.sweeps >= self.warmup:
+            self.tally.add(self.state.x)
+        self.sweeps += 1
+
+    def complete(
+        self,
+        draws: int | None,
+        ess: float,
+        progress: bool | None = False,
+        log_dir: Path | None = None,
+        path: Path | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> Verdict:
+        """Sweep until there are `draws` or, with None, until the chains converge with that ESS."""
+        board, saved = Board(log_dir, self.sweeps + 1), self.work
+        bar = progress_bar(None, f"{self.state.x.shape[1]} chains", progress, initial=self.sweeps)
+        with contextlib.closing(board), bar:
+            board.hyperparameters(settings or {}, ["ess", "r_hat"])
+            while True:
+                self.goal = draws or self.goal
+                check_size(
+                    "The traces",
+                    40 * self.goal * self.state.x[0, ..., 0].numel(),
+                    "Take fewer `draws`.",
+                )
+                bar.total = self.warmup + self.goal
+                while len(self.tally) < self.goal:
+                    self.sweep()
+                    bar.update()
+                    if log_dir is not None:
+                        self._log(board)
+                    if self.work > saved + _SAVE_WORK:
+                        saved = self._save(path, settings, board)
+                verdict = judge(self.tally)
+                board.scalars(
+                    self.sweeps, ess=float(verdict.ess.min()), r_hat=float(verdict.r_hat.max())
+                )
+                growth = min(4.0, MAX_WORK / self.work)
+                if verdict.converged.all():
+                    growth = min(growth, ess / float(verdict.ess.min()))
+                if draws or growth <= 1.1:
+                    self._save(path, settings, None)
+                    return verdict
+                self.goal = math.ceil(self.goal * growth * 1.1)
+
+    def _log(self, board: Board) -> None:
+        x, figures = self.state.x, {}
+        for k, move in enumerate(self.moves):
+            figures[f"acceptance/{k}"] = move.report()["acceptance"]
+        for name, rows in self.tally.memory["observed"].items():
+            figures[f"observables/{name}"] = float(rows[-1].mean()) if rows else math.nan
+        board.scalars(
+            self.sweeps, mean=float(x.mean()), mean_square=float(x.square().mean()), **figures
+        )
+
+    def _save(
+        self, path: Path | None, settings: dict[str, Any] | None, board: Board | None
+    ) -> float:
+        if board is not None and board.writer is not None and len(self.tally) >= 8:
+            verdict = judge(self.tally)
+            board.scalars(
+                self.sweeps, ess=float(verdict.ess.min()), r_hat=float(verdict.r_hat.max())
+            )
+            board.flush()
+        if path is not None:
+            state = {name: getattr(self, name) for name in ("sweeps", "goal")} | {
+                "settings": settings,
+                "state": tuple(self.state),
+                "fingerprint": self._fingerprint(self.state.x),
+                "random": self.stream.get_state(),
+                "moves": [move.memory for move in self.moves],
+                "tally": self.tally.memory,
+            }
+            checkpoints.write(path, KIND, state)
+        return self.work
+
+    def _fingerprint(self, x: torch.Tensor) -> torch.Tensor:
+        """Sums that change with any function or datum of the problem."""
+        action, model = self.action, self.action.model
+        amplitude = model.diffusion.along(action.clock[:, 0], x)
+        parts = [action.residuals(x)[1], action.node_costs(x), amplitude, action.fixed, action.free]
+        parts += [action.margin(x)] if model.event else []
+        parts += [model.record.along(action.clock[:, 0], x)] if model.record else []
+        parts += [function(x) for function in self.tally.observables.values()]
+        return torch.stack([part.double().square().sum() for part in parts]).cpu()
+
+    def resume(self, stored: dict[str, Any], path: Path, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if (before := stored["settings"][name]) != value:
+                raise CheckpointError(
+                    f"{path} was made with {name}={before}. Use another `checkpoint_dir`"
+                )
+        device = self.action.model.device
+        moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), stored)
+        state, before = State(*moved["state"]), stored["fingerprint"]
+        own = self._fingerprint(state.x) if state.x.shape == self.state.x.shape else before[:0]
+        if own.shape != before.shape or not torch.allclose(own, before, rtol=1e-5, atol=0):
+            raise CheckpointError(
+                f"{path} was made for another problem. Use another `checkpoint_dir`"
+            )
+        self.state, self.sweeps, self.goal = state, stored["sweeps"], stored["goal"]
+        self.stream.set_state(stored["random"])
+        self.tally.memory = moved["tally"]
+        for move, memory in zip(self.moves, moved["moves"], strict=True):
+            move.memory = memory
