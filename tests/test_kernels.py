@@ -12,7 +12,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 import torch_pathint as tp
-from torch_pathint.mcmc import HMC, Cluster, Metropolis, Multigrid, Unigrid
+from torch_pathint.mcmc import HMC, Cluster, Metropolis, Multigrid, Redraw, Unigrid
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.cluster import chain_ising, lattice_ising
 from torch_pathint.mcmc.kernel import State
@@ -160,6 +160,7 @@ KERNELS = [
     Unigrid(),
     Multigrid(),
     Cluster(),
+    Redraw(),
     *map(HMC, ("fourier", "gaussian", "diagonal", "noise")),
     HMC(steps=2, refresh=0.3),
 ]

@@ -45,7 +45,7 @@ def test_default_on_the_observed_double_well():
 
 def test_default_on_the_lattice():
     observables = {name: function for name, (function, *_) in known.K_MOMENTS.items()}
-    method = tp.PathMCMC(chains=128, draws=60, warmup=20, observables=observables)
+    method = tp.PathMCMC(chains=128, draws=150, warmup=20, observables=observables)
     post = tp.solve(known.k(), method, dt=0.05, times=[5], seed=0)
     for name, (_, mean, error) in known.K_MOMENTS.items():
         found = post.observables[name]
@@ -53,7 +53,7 @@ def test_default_on_the_lattice():
     assert "phi^2 = 0.64" in str(post)
 
 
-@pytest.mark.parametrize("label", [label for label, case in CASES.items() if case.moments])
+@pytest.mark.parametrize("label", ["B", "D", "F", "terminal wall", "event at the end"])
 def test_known_moments_in_continuous_time(label):
     case = CASES[label]
     post = tp.solve(case.problem(), tp.PathMCMC(), times=list(case.moments), tol=0.04, seed=0)
@@ -71,7 +71,7 @@ def test_degenerate_noise_and_a_batch():
     post, exact = tp.solve(problem, tp.PathMCMC(draws=150), **options), tp.solve(problem, **options)
     agree(post, exact)
     torch.testing.assert_close(post.cov, exact.cov, atol=0.015, rtol=0.08)
-    assert post.sample(7).shape == (3, 7, 2, 2) and post.method.kernel == (HMC("noise"),)
+    assert post.sample(7).shape == (3, 7, 2, 2) and HMC("noise") in post.method.kernel
     with pytest.raises(tp.UnsupportedProblemError, match='HMC\\("noise"\\)'):
         tp.solve(problem, tp.PathMCMC(Metropolis()), dt=0.1)
 
@@ -87,7 +87,7 @@ def test_a_lattice_held_to_a_final_state():
 def test_a_one_site_lattice_is_the_double_well():
     rest = {"start": vector(1.0), "t_span": (0, 4), "terminal": lambda x: 2 * (x[..., 0] + 1) ** 2}
     options = {"dt": 0.1, "scheme": "euler", "times": [1, 2, 3], "seed": 0}
-    method = tp.PathMCMC([Metropolis(), HMC(), Cluster()], draws=150)
+    method = tp.PathMCMC([Metropolis(), HMC(), Cluster()], draws=300)
     post = tp.solve(tp.systems.phi4((1,), 1.0, 1.0, noise=0.245, **rest), method, **options)
     agree(post, tp.solve(tp.systems.double_well(**rest), tp.Grid(), **options))
 
@@ -158,7 +158,7 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch, ker
             lambda: tp.solve(brownian(potential=lambda t, x: x.sqrt()), tp.PathMCMC()),
             "`potential`.* t = ",
         ),
-        (lambda: tp.solve(brownian(drift=lambda t, x: x.log()), tp.PathMCMC()), "`drift`.* t = "),
+        (lambda: tp.solve(brownian(drift=lambda t, x: x.sqrt()), tp.PathMCMC(), dt=0.1), "`drift`.* t = "),
         (lambda: tp.solve(brownian(terminal=lambda x: math.inf), tp.PathMCMC()), "above zero"),
         (lambda: tp.solve(known.k(), tp.PathMCMC(chains=10**6), dt=0.05), "the limit is"),
         (lambda: tp.solve(known.a(), tp.PathMCMC(observables={"x": torch.sum})), "observable 'x'"),

@@ -25,7 +25,7 @@ import torch
 import torch_pathint as tp
 from experiments.benchmarks.timing import table
 from experiments.correlation_times import start_run
-from torch_pathint.mcmc import HMC, Cluster, Metropolis, Multigrid, Unigrid
+from torch_pathint.mcmc import HMC, Cluster, Metropolis, Multigrid, Redraw, Unigrid
 from torch_pathint.numerics.convergence import effective_size, r_hat
 
 MEASURED = [1.1, 0.8, 1.2, -0.7, -1.1, -0.9, -1.2, 0.9]
@@ -41,6 +41,7 @@ KERNELS = {
     "`HMC(steps=1, refresh=0.1)`": HMC(steps=1, refresh=0.1),
     '`HMC("gaussian")`': HMC("gaussian"),
     '`HMC("noise")`': HMC("noise"),
+    "`Redraw()`": Redraw(),
 }
 
 
@@ -78,7 +79,7 @@ def ours(build, kernel, seconds, compile=None):
     problem, dt, outputs = build()
 
     def run(draws, warmup):
-        chains = 64 if kernel is None or kernel == HMC("noise") else 16
+        chains = 64 if kernel in (None, Redraw()) else 16
         method = tp.PathMCMC(kernel, chains, draws, warmup, {"outputs": outputs})
         begin = time.perf_counter()
         with warnings.catch_warnings(action="ignore", category=tp.ReliabilityWarning):

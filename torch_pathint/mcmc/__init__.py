@@ -4,5 +4,6 @@ from torch_pathint.mcmc.cluster import Cluster
 from torch_pathint.mcmc.hmc import HMC
 from torch_pathint.mcmc.metropolis import Metropolis, Unigrid
 from torch_pathint.mcmc.multigrid import Multigrid
+from torch_pathint.mcmc.redraw import Redraw
 
-__all__ = ["HMC", "Cluster", "Metropolis", "Multigrid", "Unigrid"]
+__all__ = ["HMC", "Cluster", "Metropolis", "Multigrid", "Redraw", "Unigrid"]

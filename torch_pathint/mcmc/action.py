@@ -76,6 +76,7 @@ class Action:
         self.precision, self.centre, self.fixed, self.free = (
             value.to(model.dtype) for value in (precision, centre, fixed, ~pinned)
         )
+        self.weighed = precision.flatten(1).any(1).nonzero()[:, 0]
         self.bridged = seen is not None and seen.exact
 
     def require_density(self, kernel: str) -> None:
@@ -83,6 +84,13 @@ class Action:
             raise UnsupportedProblemError(
                 f"{kernel} needs noise on every coordinate, and no `bounds`. Use "
                 '`tp.mcmc.HMC("noise")` as the kernel'
+            )
+
+    def require_no_bridge(self, kernel: str) -> None:
+        if self.bridged:
+            raise UnsupportedProblemError(
+                f"{kernel} cannot hold an exact observation. Use `Kalman()`, or a positive `std`, "
+                'or with noise on every coordinate `HMC("fourier")`'
             )
 
     def residuals(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,7 +140,9 @@ class Action:
         return costs
 
     def node_costs(self, x: Tensor) -> Tensor:
-        sites, slices = total(self.site_costs(x)), self.slice_costs(x)
+        nodes, slices = self.weighed, self.slice_costs(x)
+        costs = total((x[nodes] - self.centre[nodes]).square() * self.precision[nodes]) / 2
+        sites = x.new_zeros(x.shape[:-1]).index_add(0, nodes, costs)
         return sites if slices is None else sites + slices
 
     def energy(self, x: Tensor) -> Tensor:

@@ -9,17 +9,20 @@ from torch_pathint.mcmc.hmc import HMC
 from torch_pathint.mcmc.kernel import Kernel
 from torch_pathint.mcmc.lattice import Lattice
 from torch_pathint.mcmc.metropolis import Unigrid
+from torch_pathint.mcmc.redraw import Redraw
 
-_WEAK = 0.08  # the effective share of plain draws, above which the weights count as weak
+_WEAK = 1.6  # the spread of the log-weights, up to which they count as weak
 _WIDE = 8  # coordinates, from which a loop over time is no longer mostly overhead
 _DENSE = 12  # coordinates, up to which the Gaussian mass is affordable
 
 
-def default_kernels(action: Action, x: Tensor, share: float) -> tuple[Kernel, ...]:
-    """For plain draws `x`, of which an effective `share` would survive the weights."""
+def default_kernels(action: Action, x: Tensor, spread: float) -> tuple[Kernel, ...]:
+    """For plain draws `x`, whose log-weights have that `spread`."""
     model = action.model
-    if not action.has_density or (share >= _WEAK and model.dim >= _WIDE):
-        return (HMC("noise"),)
+    if spread <= _WEAK and (model.dim >= _WIDE or not action.has_density):
+        return (Redraw(),)
+    if not action.has_density:
+        return HMC("noise"), Redraw()
     blind = any(term.traits.opaque or term.traits.jumps for term in action.plain.terms)
     dense = model.dim <= _DENSE and not (action.bridged or blind or Lattice.of(action))
     kernels: list[Kernel] = [HMC("gaussian" if dense else "fourier")]

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.mcmc import masses, noise
 from torch_pathint.mcmc.action import Action
-from torch_pathint.mcmc.kernel import CALL, Kernel, Move, State, chance, pick
+from torch_pathint.mcmc.kernel import Kernel, Move, State, chance, pick
 from torch_pathint.mcmc.masses import Mass, Normal
 from torch_pathint.numerics import compilation
 from torch_pathint.numerics.arrays import check_size, count, one_of
@@ -23,7 +22,6 @@ MASSES: dict[str, Any] = {
 }
 _TARGET = 0.75
 _MAX_STEPS = 32
-_LOOP = 10_000  # the overhead of one step of a loop over time, in sites
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class HMC(Kernel):
         mass: "fourier" lets long and short waves, in time and on a lattice, move alike. "gaussian"
             is the Gaussian approximation, which also knows the observations and the couplings.
             "diagonal" is no acceleration. "noise" moves the noise variables in place of the path,
-            which suits weak observations and is the one choice for degenerate noise.
+            which also serves degenerate noise.
         steps: leapfrog steps. None takes about a quarter period's worth, at random.
         refresh: the share of the momentum's variance that is drawn anew each time. Below 1 this is
             Horowitz's generalised method, which goes with few `steps`.
@@ -52,11 +50,8 @@ class HMC(Kernel):
             raise ValueError(f"`refresh` must be above 0 and at most 1, not {self.refresh!r}")
 
     def bind(self, action: Action, stream: torch.Generator, compile: bool) -> Move:
-        if action.bridged and self.mass in ("noise", "gaussian"):
-            raise UnsupportedProblemError(
-                f'`HMC("{self.mass}")` cannot hold an exact observation. Use `Kalman()`, or a '
-                'positive `std`, or with noise on every coordinate `HMC("fourier")`'
-            )
+        if self.mass in ("noise", "gaussian"):
+            action.require_no_bridge(f'`HMC("{self.mass}")`')
         if self.mass == "noise":
             return _OnNoise(self, action, stream, False)
         action.require_density(f'`HMC("{self.mass}")`')
@@ -227,8 +222,7 @@ class _OnNoise(Trajectories):
         return State(found.x, found.q)
 
     def work(self, q: Tensor) -> float:
-        nodes, width = self.action.nodes, q.shape[1] * self.action.model.origin.numel()
-        return 4 * nodes * (width + _LOOP) / (nodes * width + CALL)
+        return 4 * noise.work(self.action, q)
 
     def path(self, q: Tensor) -> Tensor:
         return noise.path_of(self.action, q)

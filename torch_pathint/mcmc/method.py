@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import DivergenceError, UnsupportedProblemError
+from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.mcmc import run as runs
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.defaults import default_kernels
 from torch_pathint.mcmc.kernel import Kernel
 from torch_pathint.mcmc.result import Draws, SampledPosterior, Verdict
-from torch_pathint.mcmc.starts import dispersed
+from torch_pathint.mcmc.starts import dispersed, first_step
 from torch_pathint.mcmc.tally import Observable, Tally
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
@@ -80,19 +80,13 @@ class PathMCMC(Method):
             raise UnsupportedProblemError(
                 "`PathMCMC` needs a `start` with a density. Use `Particles()`"
             )
-        dt, coarse = settings.dt or model.schedule.first_step(32), None
+        dt, coarse = settings.dt or first_step(model), None
         if model.schedule.outputs is None:
             model.schedule.outputs = model.schedule.grid(dt).plot_times(127)
         while True:
             fine_sites = _RATIO * 8 * model.schedule.grid(dt).steps * model.origin.numel()
             may_shrink = settings.dt is None and fine_sites <= _REFINED_SITES
-            try:
-                run, verdict, method = self._sample(Action(model, dt), settings)
-            except DivergenceError:
-                if not may_shrink:
-                    raise
-                dt /= _RATIO
-                continue
+            run, verdict, method = self._sample(Action(model, dt), settings)
             draws = Draws(run.tally, verdict)
             bias, excess = _step_error(coarse, draws, verdict)
             if settings.dt is not None or model.exact_steps:
@@ -122,8 +116,8 @@ class PathMCMC(Method):
             else resolve_seed(settings.seed)
         )
         stream = generator(derive_seed(seed, action.grid.steps), model.device)
-        state, share = dispersed(action, chains, stream)
-        kernels: Any = self.kernel or default_kernels(action, state.x, share)
+        state, spread = dispersed(action, chains, stream)
+        kernels: Any = self.kernel or default_kernels(action, state.x, spread)
         moves = [kernel.bind(action, stream, bool(settings.compile)) for kernel in kernels]
         assert model.schedule.outputs is not None
         run = runs.Run(

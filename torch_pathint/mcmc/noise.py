@@ -8,8 +8,17 @@ import torch
 from torch import Tensor
 
 from torch_pathint.mcmc.action import Action
+from torch_pathint.mcmc.kernel import CALL
 from torch_pathint.mcmc.masses import Normal
 from torch_pathint.numerics.matrices import dot, mv, root
+
+_LOOP = 10_000  # the overhead of one step of a loop over time, in sites
+
+
+def work(action: Action, noise: Tensor) -> float:
+    """Of one `path_of`, in evaluations of the action."""
+    width = noise.shape[1] * action.model.origin.numel()
+    return action.nodes * (width + _LOOP) / (action.nodes * width + CALL)
 
 
 def blank(action: Action, n: int) -> Tensor:

@@ -8,15 +8,34 @@ from torch_pathint.errors import ExtinctionError
 from torch_pathint.mcmc import noise
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.kernel import State, pick
+from torch_pathint.model.model import Model
 from torch_pathint.numerics.derivatives import gradients
+from torch_pathint.numerics.noise import generator
 
 _DRAWS = 100
 _PUSHES = 300
+_HALVINGS = 9
+_STIFF = 0.3  # the rate at which the drift changes with x, times the step
+
+
+def first_step(model: Model) -> float:
+    """A step that is short beside the time scale of the drift, where plain draws go."""
+    dt, stream = model.schedule.first_step(32), generator(0, model.device)
+    if model.drift is None:
+        return dt
+    for _ in range(_HALVINGS):
+        action = Action(model, dt)
+        x = noise.path_of(action, noise.blank(action, 4).normal_(generator=stream))
+        ends = [model.drift.along(action.clock[1:, 0], y) for y in (x[:-1], x[1:])]
+        if ((ends[1] - ends[0]) * action.dt[1:]).norm() <= _STIFF * x.diff(dim=0).norm() < torch.inf:
+            break
+        dt /= 2
+    return dt
 
 
 def dispersed(action: Action, n: int, stream: torch.Generator) -> tuple[State, float]:
-    """n paths of finite action; and the effective share of plain draws under the weights."""
-    q, valid, share = noise.blank(action, n), None, 0.0
+    """n paths of finite action; and the spread of the log-weights of plain draws."""
+    q, valid, spread = noise.blank(action, n), None, torch.inf
     for _ in range(_DRAWS):
         fresh = torch.empty_like(q).normal_(generator=stream)
         q = fresh if valid is None else pick(valid, q, fresh)
@@ -30,10 +49,9 @@ def dispersed(action: Action, n: int, stream: torch.Generator) -> tuple[State, f
         tame = pick(calm, x, x[:1])
         action.check(tame, tame, cost)
         if valid is None and action.model.event is None and not action.bridged:
-            weights = (-cost).nan_to_num(-torch.inf).softmax(0)
-            share = float((1 / (n * weights.square().sum(0))).nan_to_num(0).min())
+            spread = float(cost.std(0).nan_to_num(torch.inf).max())
         if (valid := calm & (cost + action.event_cost(x)).isfinite()).all():
-            return State(x, None if action.bridged else q), share
+            return State(x, None if action.bridged else q), spread
         if not calm.any():
             _explain(action, q, x)
     raise ExtinctionError(
