@@ -158,7 +158,10 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch, ker
             lambda: tp.solve(brownian(potential=lambda t, x: x.sqrt()), tp.PathMCMC()),
             "`potential`.* t = ",
         ),
-        (lambda: tp.solve(brownian(drift=lambda t, x: x.sqrt()), tp.PathMCMC(), dt=0.1), "`drift`.* t = "),
+        (
+            lambda: tp.solve(brownian(drift=lambda t, x: x.sqrt()), tp.PathMCMC(), dt=0.1),
+            "`drift`.* t = ",
+        ),
         (lambda: tp.solve(brownian(terminal=lambda x: math.inf), tp.PathMCMC()), "above zero"),
         (lambda: tp.solve(known.k(), tp.PathMCMC(chains=10**6), dt=0.05), "the limit is"),
         (lambda: tp.solve(known.a(), tp.PathMCMC(observables={"x": torch.sum})), "observable 'x'"),

@@ -197,8 +197,15 @@ def test_splitting_columns_changes_no_value():
 @pytest.mark.parametrize(("steps", "d"), [(1, 2), (33, 1), (1100, 1), (70, 9)])
 def test_recurrence_matches_a_loop(steps, d):
     torch.manual_seed(0)
-    transition, offsets = torch.randn(steps, 2, d, d) / d, torch.randn(steps, 2, d, 3)
-    x = offsets.clone()
-    for k in range(1, steps):
-        x[k] += transition[k] @ x[k - 1]
-    torch.testing.assert_close(Recurrence(transition)(offsets), x, atol=1e-4, rtol=1e-4)
+    transition, gain = torch.randn(2, steps, 2, d, d, dtype=torch.float64) / d
+    z, walk = torch.randn(steps, 2, d, 3).double().requires_grad_(), Recurrence(transition, gain)
+
+    def loop(z):
+        states = [gain[0] @ z[0]]
+        for k in range(1, steps):
+            states.append(transition[k] @ states[-1] + gain[k] @ z[k])
+        return torch.stack(states)
+
+    (pulled,), z = torch.autograd.grad(loop(z), z, z), z.detach()
+    torch.testing.assert_close(walk(z), loop(z))
+    torch.testing.assert_close(walk.covariance_times(z), loop(pulled))

@@ -144,7 +144,7 @@ class _Flips(Move):
 
 class _RareFlips(_Flips):
     def fit(self, state: State) -> None:
-        self.memory.pop("counts", None)
+        self.freeze()
 
     def freeze(self) -> None:
         flipped = self.report()["acceptance"] if "counts" in self.memory else 1.0

@@ -90,7 +90,7 @@ class Trajectories(Move):
     A path that leaves an event's set has its velocity reflected off the set's boundary.
     """
 
-    length, most = 2.5, 4.0  # of a trajectory, and of one step, in the units of the mass
+    length, most = 3.0, 4.0  # of a trajectory, and of one step, in the units of the mass
 
     def __init__(
         self, options: HMC, action: Action, stream: torch.Generator, compile: bool

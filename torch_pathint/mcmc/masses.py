@@ -14,7 +14,7 @@ from torch_pathint.gaussian.surrogate import Surrogate
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.lattice import Lattice
 from torch_pathint.numerics.derivatives import gradients
-from torch_pathint.numerics.matrices import diagonal, mm, root
+from torch_pathint.numerics.matrices import diagonal, root
 from torch_pathint.numerics.recurrence import Recurrence
 
 Normal = Callable[[Tensor], Tensor]  # standard normals in the shape of its argument
@@ -133,15 +133,10 @@ class Gaussian:
     def __init__(self, action: Action, transition: Tensor, spread: Tensor) -> None:
         """C = L L^T, where L runs the smoother's Markov chain. Chains go on the last axis."""
         free = action.free[:, 0, ..., None]
-        self.spread, self.forwards = spread * free, Recurrence(transition * free)
-        self.backwards = Recurrence((transition * free).roll(-1, 0).flip(0).mT)
+        self.walk = Recurrence(transition * free, spread * free)
 
     def times(self, force: Tensor) -> Tensor:
-        pull = self.backwards(force.movedim(1, -1).flip(0)).flip(0)
-        return self._coloured(mm(self.spread.mT, pull))
+        return self.walk.covariance_times(force.movedim(1, -1)).movedim(-1, 1).contiguous()
 
     def draw(self, normal: Normal, like: Tensor) -> Tensor:
-        return self._coloured(normal(like.movedim(1, -1)))
-
-    def _coloured(self, white: Tensor) -> Tensor:
-        return self.forwards(mm(self.spread, white)).movedim(-1, 1).contiguous()
+        return self.walk(normal(like.movedim(1, -1))).movedim(-1, 1).contiguous()

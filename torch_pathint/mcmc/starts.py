@@ -27,7 +27,11 @@ def first_step(model: Model) -> float:
         action = Action(model, dt)
         x = noise.path_of(action, noise.blank(action, 4).normal_(generator=stream))
         ends = [model.drift.along(action.clock[1:, 0], y) for y in (x[:-1], x[1:])]
-        if ((ends[1] - ends[0]) * action.dt[1:]).norm() <= _STIFF * x.diff(dim=0).norm() < torch.inf:
+        if (
+            ((ends[1] - ends[0]) * action.dt[1:]).norm()
+            <= _STIFF * x.diff(dim=0).norm()
+            < torch.inf
+        ):
             break
         dt /= 2
     return dt

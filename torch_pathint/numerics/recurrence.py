@@ -1,4 +1,4 @@
-"""One linear recurrence, solved again and again for new offsets."""
+"""One linear recurrence, solved again and again for new inputs."""
 
 import math
 
@@ -9,35 +9,62 @@ _BLOCK = 32  # numbers
 
 
 class Recurrence:
-    """x[k] = transition[k] x[k - 1] + offset[k], for transitions `(steps, *batch, d, d)`.
+    """The map L from z to x[k] = transition[k] x[k - 1] + gain[k] z[k].
 
-    Each short block of steps is one stored matrix, and the blocks' ends form a shorter recurrence.
-    That takes a handful of products, where a scan would take a hundred small operations.
+    Matrices are `(steps, *batch, d, d)`, and n sets of z are `(steps, *batch, d, n)`. Each short
+    block of steps is one stored matrix, and the blocks' ends form a shorter recurrence. That takes
+    a handful of products, where a scan would take a hundred small operations.
     """
 
-    def __init__(self, transition: Tensor) -> None:
-        self.steps, *batch, d, _ = transition.shape
+    def __init__(self, transition: Tensor, gain: Tensor | None = None) -> None:
+        self.steps, *batch, self.dim, d = transition.shape
         self.size = size = min(self.steps, max(4, _BLOCK // d))
-        blocks = self._in_blocks(transition)  # (blocks, *batch, size d, d)
-        system = transition.new_zeros(len(blocks), *batch, size * d, size * d)
-        for k in range(1, size):
-            rows = slice(k * d, (k + 1) * d)
-            system[..., rows, (k - 1) * d : k * d] = -blocks[..., rows, :]
-        identity = torch.eye(size * d).to(system)
-        self.within = torch.linalg.solve_triangular(
-            system, identity, upper=False, unitriangular=True
+        blocks = self._split(transition)
+        system, gains = transition.new_zeros(2, len(blocks), *batch, size * d, size * d)
+        inputs = self._split(
+            torch.eye(d).to(blocks).expand_as(transition) if gain is None else gain
         )
-        self.entry = self.within[..., :d] @ blocks[..., :d, :]
+        for k in range(size):
+            rows = slice(k * d, (k + 1) * d)
+            gains[..., rows, rows] = inputs[..., rows, :]
+            if k:
+                system[..., rows, (k - 1) * d : k * d] = -blocks[..., rows, :]
+        entry = torch.nn.functional.pad(blocks[..., :d, :], (0, 0, 0, (size - 1) * d))
+        self.within, self.entry = (
+            torch.linalg.solve_triangular(
+                system, part, upper=False, unitriangular=True
+            ).contiguous()
+            for part in (gains, entry)
+        )
         self.ends = Recurrence(self.entry[..., -d:, :]) if len(blocks) > 1 else None
 
-    def _in_blocks(self, values: Tensor) -> Tensor:
-        missing = self.size * math.ceil(self.steps / self.size) - self.steps
+    def __call__(self, z: Tensor) -> Tensor:
+        """L z."""
+        return self._joined(self._forwards(self._split(z)))
+
+    def covariance_times(self, force: Tensor) -> Tensor:
+        """L L^T force."""
+        return self._joined(self._forwards(self._backwards(self._split(force))))
+
+    def _split(self, values: Tensor) -> Tensor:
+        """A copy as `(blocks, *batch, size d, n)`, filled up with zeros."""
+        missing = self.size * math.ceil(self.steps / self.size) - len(values)
         values = torch.cat([values, values.new_zeros(missing, *values.shape[1:])])
         return values.unflatten(0, (-1, self.size)).movedim(1, -3).flatten(-3, -2)
 
-    def __call__(self, offsets: Tensor) -> Tensor:
-        """The solutions for n sets of offsets, `(steps, *batch, d, n)`."""
-        d, x = offsets.shape[-2], self.within @ self._in_blocks(offsets)
+    def _joined(self, blocks: Tensor) -> Tensor:
+        return blocks.unflatten(-2, (-1, self.dim)).movedim(-3, 1).flatten(0, 1)[: self.steps]
+
+    def _forwards(self, z: Tensor) -> Tensor:
+        x = self.within @ z
         if self.ends is not None:
-            x[1:] += self.entry[1:] @ self.ends(x[..., -d:, :])[:-1]
-        return x.unflatten(-2, (-1, d)).movedim(-3, 1).flatten(0, 1)[: self.steps]
+            ends = self.ends(x[..., -self.dim :, :])[:-1]
+            x[1:].flatten(0, -3).baddbmm_(self.entry[1:].flatten(0, -3), ends.flatten(0, -3))
+        return x
+
+    def _backwards(self, force: Tensor) -> Tensor:
+        """The transpose of `_forwards`, which overwrites its argument."""
+        if (ends := self.ends) is not None:
+            pulls = ends._split(self.entry[1:].mT @ force[1:])
+            force[..., -self.dim :, :] += ends._joined(ends._backwards(pulls))
+        return self.within.mT @ force
