@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import one_of
 from torch_pathint.numerics.matrices import dot
+from torch_pathint.numerics.noise import generator
 from torch_pathint.numerics.timegrid import TimeGrid
 
 # Paths cross a wall and return between steps, so testing the step ends errs by order sqrt(dt).
@@ -13,6 +14,7 @@ from torch_pathint.numerics.timegrid import TimeGrid
 # wall's shape: it is the root in c of the asymptotic offset l in h(a) ~ a + l, where
 # h(a) = integral N(b; a, 1) [b + c (b - a) > 0] h(b) db.
 OVERSHOOT = 0.4622
+_TRIAL_STEPS = 256
 
 
 def resolve_scheme(model: Model, scheme: str | None) -> str:
@@ -36,6 +38,28 @@ def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
     dynamics = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
     potential = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
     return torch.stack([dynamics, potential, grid.lengths], -1).to(model.device)
+
+
+@torch.no_grad()
+def resolving_step(model: Model, limit: float = 0.3) -> float:
+    """A step that is at most `limit` times the drift's time scale, where a few paths first go."""
+    if model.period is not None or model.drift is None:
+        return model.period or model.schedule.first_step(32)
+    dt, stream = model.schedule.first_step(32), generator(0, model.device)
+    shortest = min(dt, float(model.schedule.grid(dt).lengths.max())) / 2**10
+    while dt > shortest:
+        chain, x = Chain(model, dt, "euler"), model.start.sample((4, *model.origin.shape), 0)[0]
+        moves = changes = x.new_zeros(())
+        for times in chain.times[:_TRIAL_STEPS]:
+            xi = x.new_empty(*x.shape[:-1], model.diffusion.sources).normal_(generator=stream)
+            moved = chain.move(times, x, model.diffusion.times(chain.amplitude(times, x), xi))
+            change = (model.drift(times[0], moved) - model.drift(times[0], x)) * times[2]
+            moves, changes = moves + (moved - x).square().sum(), changes + change.square().sum()
+            x = moved
+        if changes <= limit**2 * moves < torch.inf:
+            break
+        dt = min(dt, float(chain.grid.lengths.max())) / 2
+    return dt
 
 
 class Chain:

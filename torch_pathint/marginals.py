@@ -61,6 +61,12 @@ class Paths(Marginals):
     @abstractmethod
     def _sample(self, n: int, generator: torch.Generator) -> Tensor: ...
 
+    @staticmethod
+    def _drawn_from(pool: Tensor, n: int, generator: torch.Generator) -> Tensor:
+        """n of the paths `(K, size, ...)`, none twice before all have been drawn."""
+        order = torch.randperm(pool.shape[1], generator=generator, device=pool.device)
+        return pool[:, order.repeat(-(-n // len(order)))[:n]]
+
     def chains(self, n: int, seed: int | None) -> Tensor:
         """Draws as `(chain, draw, K, *batch, d)`."""
         return self.sample(n, seed).transpose(0, 1)[None]

@@ -39,6 +39,10 @@ class Method(ABC):
     def run(self, model: Model, settings: Settings) -> "Posterior":
         """Solve. Callers go through `solve`."""
 
+    def log_z(self, model: Model, settings: Settings) -> Tensor:
+        """log Z alone, for settings that `run` has resolved."""
+        return self.run(model, settings).log_z
+
     def __repr__(self) -> str:
         """The call that makes this method, without the options that are at their defaults."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

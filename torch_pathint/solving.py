@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, overload
 
 import torch
@@ -75,7 +76,7 @@ def solve(  # type: ignore[misc]
         step, accuracy = model.schedule.step_length(dt), positive("tol", tol)
         settings = Settings(step, scheme, accuracy, seed, compile, progress)
         with torch.set_grad_enabled(model.differentiable):
-            post = _default(model, settings) if method is None else method.run(model, settings)
+            post = (method or Default()).run(model, settings)
         if post.trouble is not None:
             warnings.warn(post.trouble, ReliabilityWarning, stacklevel=4)
         return post
@@ -86,24 +87,27 @@ def solve(  # type: ignore[misc]
     return Posteriors(map(one, problem, seeds))
 
 
-def _default(model: Model, settings: Settings) -> Posterior:
+@dataclass(frozen=True, repr=False)
+class Default(Method):
     """The first of `Kalman`, `Grid` and `Particles` that suits the problem and meets `tol`."""
-    if model.linear and settings.scheme != "heun":
-        post = Kalman().run(model, settings)
-        post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
+
+    def run(self, model: Model, settings: Settings) -> Posterior:
+        if model.linear and settings.scheme != "heun":
+            post = Kalman().run(model, settings)
+            post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
+            return post
+        if (obstacle := grid_obstacle(model, settings)) is None:
+            try:
+                post = Grid(max_work=GRID_WORK).run(model, settings)
+                if post.trouble is None:
+                    post.reason = "The problem has few enough dimensions for a grid"
+                    return post
+                obstacle = "No affordable grid met `tol`"
+            except (UnsupportedProblemError, NonFiniteError):  # a mesh reaches where paths may not
+                obstacle = "No affordable grid fits the problem"
+        post = Particles().run(model, settings)
+        post.reason = f"{obstacle}, so paths were sampled"
         return post
-    if (obstacle := grid_obstacle(model, settings)) is None:
-        try:
-            post = Grid(max_work=GRID_WORK).run(model, settings)
-            if post.trouble is None:
-                post.reason = "The problem has few enough dimensions for a grid"
-                return post
-            obstacle = "No affordable grid met `tol`"
-        except (UnsupportedProblemError, NonFiniteError):  # a mesh reaches where paths may not
-            obstacle = "No affordable grid fits the problem"
-    post = Particles().run(model, settings)
-    post.reason = f"{obstacle}, so paths were sampled"
-    return post
 
 
 def grid_obstacle(model: Model, settings: Settings) -> str | None:

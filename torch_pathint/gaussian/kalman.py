@@ -1,31 +1,19 @@
 """`Kalman`: the filter and smoother, exact for linear problems and extended for others."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
-import torch
-from torch import Tensor
-
-from torch_pathint.errors import DivergenceError, UnsupportedProblemError
+from torch_pathint.errors import DivergenceError
 from torch_pathint.gaussian.linearisation import Linearisation
-from torch_pathint.gaussian.paths import Fit, Mixture, Smoother
+from torch_pathint.gaussian.passes import Pass, refined
+from torch_pathint.gaussian.series import Series
 from torch_pathint.model.model import Model
-from torch_pathint.numerics.arrays import check_size, count
-from torch_pathint.numerics.extrapolation import GRIDS, extrapolate, extrapolation_error, path_error
-from torch_pathint.numerics.linear_chain import LinearChain
+from torch_pathint.numerics.arrays import count
+from torch_pathint.numerics.linear_chain import Deferred, LinearChain
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
 
-MAX_NUMBERS = 2**27  # nodes x batch x d^2
-_MAX_HALVINGS = 9
-_LINEAR_TOL = 1e-7  # a linear problem refines in parallel, so accuracy is cheap
-
-
-class _Pass(NamedTuple):
-    grid: TimeGrid
-    x: Tensor
-    chain: LinearChain
-    log_z: Tensor
+_CANCELLING = 1e9  # terms that sum to more would leave log Z with too few digits
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,78 +42,27 @@ class Kalman(Method):
 
     def run(self, model: Model, settings: Settings) -> Posterior:
         model.require_smooth("`Kalman`", settings.scheme)
-        if model.start.law is not None:
-            raise UnsupportedProblemError(
-                "`Kalman` needs a fixed or Gaussian `start`. Use `Gaussian()` or `Particles()`"
-            )
+        model.require_gaussian_start("`Kalman`")
         euler = settings.scheme == "euler" or model.period is not None
         order = 2 if model.linear and not euler else 1
-        fixed = settings.dt is not None or (order == 2 and not model.timed)
-        halvings = 0 if model.period or (fixed and not self.halvings) else self.halvings
-        tol = settings.tol
-        if order == 2 and model.dtype == torch.float64:
-            tol = min(tol, _LINEAR_TOL)
-
         dt = settings.dt or model.schedule.first_step(64 if model.linear else 16)
-        grid, done = model.schedule.grid(dt), 0
-        passes: list[_Pass] = []
-        error = worst = torch.zeros(model.batch, dtype=torch.float64, device=model.device)
-        while True:
-            size = (grid.steps + 1) * model.origin.numel() * model.dim
-            check_size("The Kalman smoother", size, "Use a longer `dt`.", MAX_NUMBERS)
-            last = (
-                done == (_MAX_HALVINGS if halvings is None else halvings) or 8 * size > MAX_NUMBERS
+        return refined(self, model, settings, dt, order, partial(_filter, model, euler))
+
+
+def _filter(model: Model, euler: bool, grid: TimeGrid) -> Pass:
+    if Series.suits(model):
+        series = Series(model, grid, euler)
+        log_z, size = series.log_z()
+        if (size < _CANCELLING).all() and log_z.isfinite().all():
+            x = series.x.expand(grid.steps + 1, 1, *model.origin.shape)
+            return Pass(
+                grid, x, Deferred(lambda: series.links()[0], x.shape), log_z.expand_as(x[0, ..., 0])
             )
-            try:
-                passes = [*passes[1 - GRIDS :], _filter(model, grid, euler)]
-            except DivergenceError:
-                if last or model.linear:
-                    raise
-                passes = []
-            if halvings is None and len(passes) == GRIDS:
-                error = extrapolation_error([one.log_z[0].detach() for one in passes], order)
-                means = [(one.x + one.chain.mean).detach()[:: 2**k] for k, one in enumerate(passes)]
-                covs = [one.chain.cov.detach()[:: 2**k].flatten(-2) for k, one in enumerate(passes)]
-                worst = error.maximum(path_error(means, order)[0]).maximum(
-                    path_error(covs, order)[0]
-                )
-                last = last or bool((worst <= tol).all())
-            if last:
-                break
-            grid, done = grid.halved(), done + 1
-
-        reliable = worst <= settings.tol
-        missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
-        times = (
-            passes[0].grid.plot_times(127)
-            if model.schedule.outputs is None
-            else model.schedule.outputs
-        )
-        fits = [Fit(one.x, one.chain, one.grid.nodes(times)) for one in passes]
-        log_z = extrapolate([one.log_z for one in passes], order)
-        law = model, times, fits, order, torch.ones_like(log_z)
-        return Posterior(
-            log_z[0].to(model.dtype),
-            (error + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
-            if model.linear
-            else None,
-            reliable,
-            times,
-            replace(self, halvings=done),
-            dt,
-            smoothed=Smoother(*law),
-            filtered=Mixture(*law),
-            diagnostics={"extended": not model.linear, "steps": grid.steps},
-            trouble=None if reliable.all() else missed,
-        )
-
-
-def _filter(model: Model, grid: TimeGrid, euler: bool) -> _Pass:
     linearisation = Linearisation(model, grid, euler)
     if model.linear:
         x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)
         links, log_scale = linearisation.about(x)
-        if log_scale.abs().sum(0).max() > 1e6:  # terms this large would cancel to too few digits
+        if log_scale.abs().sum(0).max() > _CANCELLING / 1000:
             x = x + LinearChain(links).mean.detach()
             links, log_scale = linearisation.about(x)
     else:
@@ -137,4 +74,4 @@ def _filter(model: Model, grid: TimeGrid, euler: bool) -> _Pass:
             "Z is not finite. Either a negative `potential` or `terminal` outgrows the noise, or "
             "an exact observation fixes something that has no noise; give it a positive `std`"
         )
-    return _Pass(grid, x, chain, log_z)
+    return Pass(grid, x, chain, log_z)

@@ -14,12 +14,10 @@ from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics import links
 from torch_pathint.numerics.derivatives import linearise, taylor
-from torch_pathint.numerics.links import Link, Weight
+from torch_pathint.numerics.links import Link, Scaled, Weight
 from torch_pathint.numerics.matrices import negative_part, plus_identity
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.numerics.timegrid import TimeGrid
-
-Scaled = tuple[Link, Tensor]  # links, and the logs of their constants
 
 
 class Linearisation:
@@ -94,7 +92,8 @@ class Linearisation:
         return x, Link(*fields), log_scale
 
     def _start(self, x: Tensor) -> Link:
-        cov = self.model.start.cov.expand(*x.shape, -1)
+        cov = self.model.start.cov[(None,) * (x.ndim + 1 - self.model.start.cov.ndim)]
+        cov = cov.expand(torch.broadcast_shapes(cov.shape, (*x.shape, 1)))
         zero = torch.zeros_like(cov)
         return Link(zero, self.model.start.mean - x, cov, torch.zeros_like(x), zero)
 

@@ -96,6 +96,13 @@ class Grid(Method):
             trouble=trouble,
         )
 
+    def log_z(self, model: Model, settings: Settings) -> Tensor:
+        assert self.box and self.points and settings.dt
+        euler = _is_chain(model, settings)
+        grid = model.schedule.grid(settings.dt if euler or model.timed else model.span)
+        sweeps = Sweeps(mesh_for(model, self.box, self.points), grid, grid.times[:1], euler)
+        return sweeps.backward(False).log_z.expand(model.batch.numel()).reshape(model.batch)
+
     def _check(self, model: Model, settings: Settings) -> None:
         if model.dim not in FIRST_POINTS:
             raise UnsupportedProblemError(

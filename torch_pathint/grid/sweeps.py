@@ -39,7 +39,7 @@ class Sweeps:
         self.times, self.nodes = times, grid.nodes(times).tolist()
         self.lengths, self.clock = grid.lengths.tolist(), step_times(self.model, grid, euler)
         self.rows = {node: row for row, node in enumerate(grid.observed.tolist())}
-        self.timed = self.model.timed
+        self.timed, self.label = self.model.timed, f"{mesh.size} points"
         self._cached: tuple[object, Propagator] | None = None
         self._chunk = functools.lru_cache(1)(self._likelihoods)
 
@@ -156,25 +156,26 @@ class Sweeps:
             gain = gain + step_gain
         return values, log_scale + gain
 
-    def run(self, progress: bool | None, blur: float = 0) -> "Sweeps":
-        """Compute `log_z` `(B,)`, and `future`, `log_scales` and `past`, each `(K, B, ...)`."""
+    def backward(self, progress: bool | None, blur: float = 0) -> "Sweeps":
+        """Compute `log_z` `(B,)`, and `future` and `log_scales`, each `(K, B, ...)`."""
         kept: dict[int, tuple[Tensor, Tensor]] = {}
         values, log_scale = self.final()
         wanted = set(self.nodes)
-        label = f"{self.mesh.size} points"
-        for node in progress_bar(range(self.grid.steps, -1, -1), label, progress):
+        for node in progress_bar(range(self.grid.steps, -1, -1), self.label, progress):
             if node in wanted:
                 kept[node] = values, log_scale
             values, log_scale = self.pull(node, values, log_scale)
-        start = self.mesh.start(blur)
-        self.log_z = (start * values).sum(-1).log() + log_scale[:, 0]
+        self.start = self.mesh.start(blur)
+        self.log_z = (self.start * values).sum(-1).log() + log_scale[:, 0]
         parts = zip(*(kept.pop(node) for node in self.nodes), strict=True)
         self.future, self.log_scales = (torch.stack(torch.broadcast_tensors(*p)) for p in parts)
+        return self
 
-        past = [self._weigh(0, start)[0]]
-        for first, last in progress_bar(
-            list(itertools.pairwise([0, *self.nodes])), label, progress
-        ):
+    def run(self, progress: bool | None, blur: float = 0) -> "Sweeps":
+        """`backward`, and then `past` too."""
+        past = [self._weigh(0, self.backward(progress, blur).start)[0]]
+        legs = list(itertools.pairwise([0, *self.nodes]))
+        for first, last in progress_bar(legs, self.label, progress):
             past.append(self.carry(past[-1], first, last))
         self.past = torch.stack(torch.broadcast_tensors(*past[1:]))
         return self

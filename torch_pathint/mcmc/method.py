@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pathint.chain import resolving_step
 from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.mcmc import run as runs
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.defaults import default_kernels
 from torch_pathint.mcmc.kernel import Kernel
 from torch_pathint.mcmc.result import Draws, SampledPosterior, Verdict
-from torch_pathint.mcmc.starts import dispersed, first_step
+from torch_pathint.mcmc.starts import dispersed
 from torch_pathint.mcmc.tally import Observable, Tally
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
@@ -80,7 +81,7 @@ class PathMCMC(Method):
             raise UnsupportedProblemError(
                 "`PathMCMC` needs a `start` with a density. Use `Particles()`"
             )
-        dt, coarse = settings.dt or first_step(model), None
+        dt, coarse = settings.dt or resolving_step(model), None
         if model.schedule.outputs is None:
             model.schedule.outputs = model.schedule.grid(dt).plot_times(127)
         while True:

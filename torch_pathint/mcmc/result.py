@@ -1,7 +1,6 @@
 """The posterior that Markov chains give."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,9 +61,7 @@ class Draws(Paths):
         return cov * scale[..., None] * scale[..., None, :]
 
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
-        pool = self.kept.flatten(1, 2)
-        order = torch.randperm(pool.shape[1], generator=generator, device=pool.device)
-        return pool[:, order.repeat(math.ceil(n / len(order)))[:n]]
+        return self._drawn_from(self.kept.flatten(1, 2), n, generator)
 
     def chains(self, n: int, seed: int | None) -> Tensor:
         return self.shaped(self.kept).transpose(0, 2)

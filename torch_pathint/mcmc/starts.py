@@ -8,33 +8,10 @@ from torch_pathint.errors import ExtinctionError
 from torch_pathint.mcmc import noise
 from torch_pathint.mcmc.action import Action
 from torch_pathint.mcmc.kernel import State, pick
-from torch_pathint.model.model import Model
 from torch_pathint.numerics.derivatives import gradients
-from torch_pathint.numerics.noise import generator
 
 _DRAWS = 100
 _PUSHES = 300
-_HALVINGS = 9
-_STIFF = 0.3  # the rate at which the drift changes with x, times the step
-
-
-def first_step(model: Model) -> float:
-    """A step that is short beside the time scale of the drift, where plain draws go."""
-    dt, stream = model.schedule.first_step(32), generator(0, model.device)
-    if model.drift is None:
-        return dt
-    for _ in range(_HALVINGS):
-        action = Action(model, dt)
-        x = noise.path_of(action, noise.blank(action, 4).normal_(generator=stream))
-        ends = [model.drift.along(action.clock[1:, 0], y) for y in (x[:-1], x[1:])]
-        if (
-            ((ends[1] - ends[0]) * action.dt[1:]).norm()
-            <= _STIFF * x.diff(dim=0).norm()
-            < torch.inf
-        ):
-            break
-        dt /= 2
-    return dt
 
 
 def dispersed(action: Action, n: int, stream: torch.Generator) -> tuple[State, float]:

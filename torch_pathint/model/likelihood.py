@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.term import Probe, Tails, Term
+from torch_pathint.numerics.arrays import compact
 from torch_pathint.numerics.matrices import diagonal, dot, mv, total
 from torch_pathint.numerics.tracing import Traits
 
@@ -22,19 +23,24 @@ class Likelihood:
     def __init__(self, given: Observations, times: Tensor, probe: Probe) -> None:
         *batch, d = probe.x.shape[2:]
         p = given.table.shape[-1]
-        order = times.argsort(stable=True)
-        order = order[~given.table.isnan().flatten(1).all(1).cpu()[order]]
+        gaps, order = given.table.isnan(), times.argsort(stable=True)
+        self.complete = not gaps.any()
+        if not self.complete:
+            order = order[~gaps.flatten(1).all(1).cpu()[order]]
 
-        def aligned(table: Tensor) -> Tensor:
+        def aligned(table: Tensor, shared: bool = False) -> Tensor:
             for _ in range(len(batch) + 3 - given.table.ndim):
                 table = table.unsqueeze(1)
-            return table[order].to(probe.x.device, torch.float64)
+            table = table.to(probe.x.device, torch.float64)
+            return table.clone() if shared and len(table) == 1 else table[order]
 
-        self.times = times[order]
+        self.order, self.times = order, times[order]
         self.clock = self.times.to(probe.x.device)
         values = aligned(given.table)
-        self.seen = ~values.isnan()
-        self.complete = bool(self.seen.all())
+        self.seen = values.new_ones((), dtype=torch.bool).expand_as(values)
+        if not self.complete:
+            self.seen = ~values.isnan()
+            self.complete = bool(self.seen.all())
         self.gaussian = given.log_likelihood is None
         self.exact = False
         self.term: Term | None = None
@@ -62,19 +68,23 @@ class Likelihood:
                 f"`values` has {p} components but the state has {d}. Give an `operator`, or "
                 "shape a batch of scalar series as (M, *batch, 1)"
             )
-        self.values = torch.where(self.seen, values, 0)
-        noise = given.noise()
+        self.values = values if self.complete else torch.where(self.seen, values, 0)
+        noise, self.correlated = given.noise(), given.cov is not None
         assert noise is not None
-        self.noise, self.correlated = aligned(noise), given.cov is not None
+        tail = (p,) * (1 + self.correlated)
+        noise = aligned(compact(noise), shared=True)
+        noise = noise.expand(*noise.shape[: -len(tail)], *tail)
         if self.correlated:
-            factor, singular = torch.linalg.cholesky_ex(self.noise)
+            factor, singular = torch.linalg.cholesky_ex(noise)
             self.exact, scales = bool(singular.any()), diagonal(factor)
-            unit = torch.eye(p).to(factor)
-            self.whiten = torch.linalg.solve_triangular(factor, unit, upper=False)
+            whiten = torch.linalg.solve_triangular(factor, torch.eye(p).to(factor), upper=False)
         else:
-            self.exact, scales = bool((self.noise == 0).any()), self.noise
-            self.whiten = 1 / self.noise
-        self.log_peak = -total(self.seen * (scales.log() + math.log(2 * math.pi) / 2))
+            self.exact, scales, whiten = bool((noise == 0).any()), noise, 1 / noise
+        log_peak = -total(compact(self.seen) * (scales.log() + math.log(2 * math.pi) / 2))
+        self.noise, self.whiten = (
+            part.expand(*values.shape[:-1], *tail) for part in (noise, whiten)
+        )
+        self.log_peak = log_peak.expand(values.shape[:-1])
 
     @property
     def name(self) -> str:
@@ -91,15 +101,25 @@ class Likelihood:
         return self.traits.degree <= (1 if self.gaussian else 2)
 
     def cov(self, rows: slice) -> Tensor:
-        """The covariance of Gaussian errors."""
-        return self.noise[rows] if self.correlated else torch.diag_embed(self.noise[rows].square())
+        """The covariance of Gaussian errors, with length 1 on the axes where it is shared."""
+        noise, p = compact(self.noise[rows]), self.noise.shape[-1]
+        if self.correlated:
+            return noise.expand(*noise.shape[:-2], p, p)
+        return torch.diag_embed(noise.square().expand(*noise.shape[:-1], p))
+
+    def expected(self, x: Tensor, rows: slice = ALL) -> Tensor:
+        """operator(x) of Gaussian observations."""
+        return self.expected_at(self.clock[rows], x)
+
+    def expected_at(self, times: Tensor, x: Tensor) -> Tensor:
+        if self.term is None:
+            return x
+        x = self.term.along(times, x)
+        return x if self.term.tail else x[..., None]
 
     def residual(self, x: Tensor, rows: slice = ALL) -> Tensor:
-        """y - operator(x) of Gaussian observations; zero where y is missing."""
-        if self.term is not None:
-            x = self.term.along(self.clock[rows], x)
-            x = x if self.term.tail else x[..., None]
-        residual = self.values[rows].to(x.dtype) - x
+        """y - operator(x); zero where y is missing."""
+        residual = self.values[rows].to(x.dtype) - self.expected(x, rows)
         return residual if self.complete else torch.where(self.seen[rows], residual, 0)
 
     def __call__(self, x: Tensor, rows: slice = ALL) -> Tensor:

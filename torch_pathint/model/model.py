@@ -179,6 +179,12 @@ class Model:
                 f"{method} cannot use an exact observation. Use `Kalman()`, or make `std` positive"
             )
 
+    def require_gaussian_start(self, method: str) -> None:
+        if self.start.law is not None:
+            raise UnsupportedProblemError(
+                f"{method} needs a fixed or Gaussian `start`. Use `Gaussian()` or `Particles()`"
+            )
+
     def require_smooth(self, method: str, scheme: str | None = None) -> None:
         """Refuse what a method built on derivatives would silently get wrong."""
         if scheme == "heun":

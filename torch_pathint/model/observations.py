@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pathint.numerics.arrays import as_tensor, as_times, attach
+from torch_pathint.numerics.arrays import as_tensor, as_times, attach, compact
 from torch_pathint.numerics.matrices import semidefinite
 
 
@@ -33,6 +33,7 @@ class Observations(nn.Module):
     cov: Tensor | None
     operator: Callable[..., Tensor] | None
     log_likelihood: Callable[..., Tensor] | None
+    clock: Any = None  # from `from_frame`, if the times were dates
 
     def __init__(
         self,
@@ -69,6 +70,40 @@ class Observations(nn.Module):
             raise ValueError("`values` holds an infinity; mark a missing value with NaN")
         self.noise()
 
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        time: Any = None,
+        values: Any = None,
+        *,
+        unit: Any = None,
+        origin: Any = None,
+        **errors: Any,
+    ) -> "Observations":
+        """The observations in a pandas `DataFrame` or `Series`.
+
+        Args:
+            time: the column of times; None is the index.
+            values: a column or a list of them; None is all that are not used otherwise.
+            unit: for dates or durations, the length of one unit of `t`, such as "1D" or "15min".
+            origin: the date of t = 0; None is the earliest. `clock` converts other dates.
+            errors: as for the constructor. `std` may also name a column, or one for each value.
+
+        >>> import pandas as pd
+        >>> series = pd.Series([1.0, 2.0], pd.to_datetime(["2020-01-01", "2020-01-15"]))
+        >>> Observations.from_frame(series, unit="7D", std=0.1).times.tolist()
+        [0.0, 2.0]
+        """
+        from torch_pathint.model.frames import read  # pandas is slow to import
+
+        times, table, errors["std"], clock = read(
+            frame, time, values, errors.get("std"), unit, origin
+        )
+        seen = cls(times, table, **errors)
+        seen.clock = clock
+        return seen
+
     @property
     def table(self) -> Tensor:
         """The values as `(M, *batch, p)`."""
@@ -80,10 +115,12 @@ class Observations(nn.Module):
         A missing component is given unit variance and no correlation.
         """
         seen = ~self.table.isnan()
+        complete = bool(seen.all())
         if self.std is not None:
-            std = _broadcast("std", self.std.to(seen.device), self.values.shape).reshape(seen.shape)
-            std = torch.where(seen, std, 1)
-            if not (std.isfinite() & (std >= 0)).all():
+            std = _broadcast("std", self.std.to(seen.device), self.values.shape)
+            std = std[:, None] if std.ndim == 1 else std
+            std = std if complete else torch.where(seen, std, 1)
+            if not (compact(std).isfinite() & (compact(std) >= 0)).all():
                 raise ValueError("`std` must be finite and not negative wherever there is a value")
             return std
         if self.cov is None:
@@ -93,8 +130,9 @@ class Observations(nn.Module):
             raise ValueError(f"`cov` must end in ({p}, {p}); for independent errors, give `std`")
         cov = _broadcast("cov", self.cov.to(seen.device), (*seen.shape, p))
         unit = torch.eye(p, dtype=cov.dtype, device=cov.device)
-        cov = torch.where(seen[..., None] & seen[..., None, :], cov, unit)
-        if not (cov.isfinite().all() and torch.allclose(cov, cov.mT) and semidefinite(cov).all()):
+        cov = cov if complete else torch.where(seen[..., None] & seen[..., None, :], cov, unit)
+        own = compact(cov).expand(*compact(cov).shape[:-2], p, p)
+        if not (own.isfinite().all() and torch.allclose(own, own.mT) and semidefinite(own).all()):
             raise ValueError("`cov` must be finite, symmetric and positive semidefinite")
         return cov
 

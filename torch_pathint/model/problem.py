@@ -38,7 +38,7 @@ class Problem(nn.Module):
             returns `(..., d)` or `(..., d, m)`. Zeros are allowed.
         start: `(*batch, d)`, a `Distribution` whose last axis is d, or a module that returns one.
             Results have its dtype and device.
-        t_span: `(t0, tf)`.
+        t_span: `(t0, tf)`. None runs from the first observation to the last.
         start_std: makes the start Gaussian. It broadcasts against `start`, and may hold zeros.
         potential: the killing rate, `(t, x) -> (...)`. It may be negative, or infinite.
         terminal: a cost `x -> (...)`.
@@ -75,6 +75,8 @@ class Problem(nn.Module):
         period: float | None = None,
     ) -> None:
         super().__init__()
+        if t_span is None and isinstance(observations, Observations) and len(observations.times):
+            t_span = observations.times.aminmax()
         for name, value in (("diffusion", diffusion), ("start", start), ("t_span", t_span)):
             if value is None:
                 raise TypeError(f"Problem needs `{name}`; see help(Problem)")

@@ -122,3 +122,14 @@ class Start:
             log_weights = log_weights + log_ratio
         spread = mv(root(self.cov).to(xi.dtype), xi) if self.std is None else self.std * xi
         return self.mean + spread, log_weights
+
+
+class Cloud(Start):
+    """Given states `(n, *batch, d)`, for a method that goes on with the same number."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x.mean(0), x.std(0))
+        self.x = x
+
+    def sample(self, shape: tuple[int, ...], seed: int, steer: Any = None) -> tuple[Tensor, Tensor]:
+        return self.x, self.x.new_zeros(shape[:-1])

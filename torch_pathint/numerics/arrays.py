@@ -58,6 +58,11 @@ def as_times(name: str, data: Any) -> Tensor:
     return times
 
 
+def compact(tensor: Tensor) -> Tensor:
+    """The view that undoes `expand`."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def attach(module: nn.Module, name: str, value: Any) -> None:
     """Store a value so that it follows `module.to` and stays the caller's own object."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
@@ -70,6 +75,13 @@ def positive(name: str, value: Any) -> float:
     """The value as a float, which must be finite and above zero."""
     if not isinstance(value, numbers.Real | Tensor) or not 0 < float(value) < math.inf:
         raise ValueError(f"`{name}` must be a positive number, not {value!r}")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """The value as a float, which must lie strictly between 0 and 1."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
+        raise ValueError(f"`{name}` must be a number between 0 and 1, not {value!r}")
     return float(value)
 
 

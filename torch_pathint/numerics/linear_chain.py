@@ -1,5 +1,6 @@
 """The linear-Gaussian chain solver, parallel in time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,12 @@ class LinearChain:
 
     def __init__(self, chain: Link, final: Weight | None = None) -> None:
         self.links = chain
-        self.final = final or each(lambda field: field[:1] * 0, links.weight_of(chain))
+        if final is not None:
+            self.final = final
+
+    @lazy
+    def final(self) -> Weight:
+        return each(lambda field: field[:1] * 0, links.weight_of(self.links))
 
     @lazy
     def future(self) -> Weight:
@@ -116,3 +122,15 @@ class LinearChain:
         shape = (len(step.offset), n, *step.offset.shape[1:])
         xi = step.offset.new_empty(shape).normal_(generator=generator)
         return walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))
+
+
+class Deferred(LinearChain):
+    """A chain whose links are made when first needed, and broadcast to states of that `shape`."""
+
+    def __init__(self, make: Callable[[], Link], shape: torch.Size) -> None:
+        self._make, self._shape = make, shape
+
+    @lazy
+    def links(self) -> Link:
+        shape = self._shape
+        return each(lambda f: f.expand(*shape, *f.shape[len(shape) :]), self._make())

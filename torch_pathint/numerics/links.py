@@ -43,6 +43,9 @@ class Weight(NamedTuple):
     curvature: Tensor
 
 
+Scaled = tuple[Link, Tensor]  # links, and the logs of their constants
+
+
 def weight_of(link: Link) -> Weight:
     return Weight(link.slope, link.curvature)
 
@@ -90,6 +93,24 @@ def compose(first: Link, second: Link) -> Link:
         first.slope,
         first.curvature,
     )
+
+
+def join(first: Scaled, second: Scaled) -> Scaled:
+    """`compose`, with the constants."""
+    gain = log_tilt(first[0], weight_of(second[0]))
+    return compose(first[0], second[0]), first[1] + second[1] + gain
+
+
+def reduce(chain: Link, log_scale: Tensor) -> Scaled:
+    """The one link across a whole chain. A field of length 1 in time is shared by all links."""
+
+    def part(which: slice) -> Scaled:
+        return Link(*(f[which] if len(f) > 1 else f for f in chain)), log_scale[which]
+
+    if (n := len(log_scale)) == 1:
+        return chain, log_scale
+    whole = reduce(*join(part(slice(0, n - 1, 2)), part(slice(1, n, 2))))
+    return join(whole, part(slice(n - 1, n))) if n % 2 else whole
 
 
 def observe(link: Link, operator: Tensor, value: Tensor, cov: Tensor) -> tuple[Link, Tensor]:

@@ -96,6 +96,16 @@ def root(cov: Tensor) -> Tensor:
     return (scale * varies)[..., None] * factor
 
 
+def symmetric_root(a: Tensor) -> Tensor:
+    """Of a positive definite matrix. Its first derivative holds where eigenvalues coincide too."""
+    values, vectors = torch.linalg.eigh(a.detach())
+    roots = values.sqrt()[..., None]
+    found = torch.diag_embed(roots[..., 0])
+    if a.requires_grad:
+        found = found + sandwich(vectors.mT, a - a.detach()) / (roots + roots.mT)
+    return sandwich(vectors, found)
+
+
 def semidefinite(a: Tensor) -> Tensor:
     """Whether each symmetric matrix is free of negative eigenvalues, up to rounding."""
     if a.shape[-1] == 1:

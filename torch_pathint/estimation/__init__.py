@@ -1,0 +1,1 @@
+"""What people do with data: fit parameters, predict, check residuals, and filter online."""

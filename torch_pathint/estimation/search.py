@@ -1,0 +1,154 @@
+"""The search for the objective's minimum, and the curvature there.
+
+`torch.optim.LBFGS` cannot bound its steps or back away from parameters that fail, and an objective
+whose settings are held is good only near where they were chosen.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from torch_pathint.estimation.objective import FAILURES, Objective
+
+MAX_HESSIAN = 64  # parameters
+_MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
+_STALL = 10, 0.02  # steps, and the gain over them below which a large model has converged
+_ROUNDS = 6
+_FLAT = 1e-5  # an eigenvalue of the Hessian, in units of its diagonal, that counts as zero
+
+
+@dataclass
+class Search:
+    """`cov` is the inverse Hessian, and `loose` marks the coordinates that it leaves open."""
+
+    objective: Objective
+    u: Tensor
+    max_steps: int
+    report: Callable[[int, Tensor, float, Tensor], None]
+    steps: int = 0
+    cov: Tensor | None = None
+    loose: Tensor | None = None
+    pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def excess(self, gradient: Tensor) -> float:
+        """What is left to gain, by the present curvature."""
+        return float(-gradient @ self._direction(gradient)) / 2
+
+    @property
+    def enough(self) -> float:
+        return 0.1 if self.objective.sampled else 1e-3
+
+    def minimise(self) -> bool:
+        """Whether it converged: a Newton step would move less than a twentieth of an error bar."""
+        for _ in range(_ROUNDS):
+            stopped = self._descend()
+            self.objective.hold(self.u)
+            if len(self.u) > MAX_HESSIAN:
+                return stopped
+            gradient, self.pairs = self.objective(self.u)[1], []
+            downhill = self._measure()
+            if downhill is None and self.excess(gradient) < self.enough:
+                step = self._direction(gradient)
+                if self.objective.parameters.size(step, self.u) < 0.1:
+                    self.u = self.u + step
+                return True
+            if not stopped:
+                break
+            self.u = self.u if downhill is None else self.u + 0.1 * downhill
+        return False
+
+    def _direction(self, gradient: Tensor) -> Tensor:
+        """The two-loop recursion."""
+        q, shares = -gradient, []
+        for s, y in reversed(self.pairs):
+            shares.append(s @ q / (s @ y))
+            q = q - shares[-1] * y
+        if self.cov is not None:
+            q = self.cov @ q
+        elif self.pairs:
+            s, y = self.pairs[-1]
+            q = q * (s @ y) / (y @ y)
+        for (s, y), share in zip(self.pairs, reversed(shares), strict=True):
+            q = q + (share - y @ q / (s @ y)) * s
+        return q
+
+    def _descend(self) -> bool:
+        """Take steps until they gain nothing; false if they run out first."""
+        objective, size = self.objective, self.objective.parameters.size
+        objective.hold(self.u)
+        (loss, gradient), gains = objective(self.u), []
+        while self.excess(gradient) > self.enough / 10 or not (self.pairs or self.cov is not None):
+            if self.steps >= self.max_steps:
+                return False
+            if (found := self._step(loss, gradient)) is None:
+                break
+            step, change = found[0], found[2] - gradient
+            if step @ change > 1e-8 * step.norm() * change.norm():
+                self.pairs = [*self.pairs[1 - _MEMORY :], (step, change)]
+            gains.append(loss - found[1])
+            self.u, self.steps, (loss, gradient) = self.u + step, self.steps + 1, found[1:]
+            self.report(self.steps, self.u, loss, gradient)
+            if len(gains) >= _STALL[0] and sum(gains[-_STALL[0] :]) < _STALL[1]:
+                break
+            assert objective.held_at is not None
+            if size(self.u - objective.held_at, self.u) > 0.7 or self.steps % _MEMORY == 0:
+                objective.hold(self.u)
+                loss, gradient = objective(self.u)
+        return True
+
+    def _step(self, loss: float, gradient: Tensor) -> tuple[Tensor, float, Tensor] | None:
+        """A backtracking search. Where values are too rough to compare, slopes decide."""
+        step, most = self._direction(gradient), 1 if self.pairs or self.cov is not None else 0.3
+        step = step / max(1.0, self.objective.parameters.size(step, self.u) / most)
+        for _ in range(12 if step.any() else 0):
+            try:
+                new, slope = self.objective(self.u + step)
+            except FAILURES:
+                new, slope = math.inf, gradient
+            expected = float(gradient @ step)
+            level = new <= loss + self.objective.roughness and slope @ step <= -expected / 2
+            if new <= loss + 1e-3 * expected or level:
+                return step, new, slope
+            step = step * min(0.5, max(0.1, -expected / (2 * (new - loss - expected))))
+        return None
+
+    def _measure(self) -> Tensor | None:
+        """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
+        hessian = torch.stack([self._column(k) for k in range(len(self.u))])
+        scale = hessian.diag().abs().clamp(min=1e-6).rsqrt()
+        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
+        flat = values < _FLAT
+        self.loose = vectors[:, flat].square().sum(1) > 1e-3
+        vectors = vectors * scale[:, None]
+        self.cov = (
+            vectors * torch.where(flat, values.abs().clamp(min=0.01), values) ** -1 @ vectors.T
+        )
+        downhill = vectors[:, 0] / vectors[:, 0].abs().max()
+        return (
+            downhill
+            if values[0] * vectors[:, 0].abs().max() ** -2 < -0.1 > values[0] * 10
+            else None
+        )
+
+    def _column(self, k: int) -> Tensor:
+        """Central differences of the gradient, over a fair share of the error bar."""
+        share, h = (1.0, 0.1) if self.objective.sampled else (0.02, 1e-3)
+        unit, column = torch.eye(len(self.u), dtype=torch.float64)[k], torch.zeros_like(self.u)
+        for _ in range(4):
+            try:
+                up, down = (self.objective(self.u + sign * h * unit)[1] for sign in (1, -1))
+            except FAILURES:
+                h /= 10
+                continue
+            column = (up - down) / (2 * h)
+            wanted = min(
+                share * float(column[k].abs().rsqrt()),
+                0.3 * share**0.5 * max(1, abs(float(self.u[k]))),
+            )
+            if wanted / (3 if self.objective.sampled else 30) <= h <= 5 * wanted:
+                break
+            h = wanted
+        return column
