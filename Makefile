@@ -24,6 +24,7 @@ bench: .venv/bench .venv/particles
 	$(BIN)/python -m experiments.benchmarks.mppi
 	$(BIN)/python -m experiments.benchmarks.training
 	$(BIN)/python -m experiments.benchmarks.mcmc
+	$(BIN)/python -m experiments.benchmarks.kalman
 	$(BIN)/python -m experiments.large_simulation
 
 # Installs the package and one extra, at the tested versions.

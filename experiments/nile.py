@@ -1,4 +1,4 @@
-"""Smooth the yearly flow of the Nile at Aswan, 1871 to 1970 (Cobb, 1978), and plot it.
+"""Fit, smooth and forecast the yearly flow of the Nile at Aswan, 1871 to 1970 (Cobb, 1978).
 
 python -m experiments.nile
 """
@@ -18,20 +18,21 @@ def main(arguments=None):
     out = parser.parse_args(arguments).out
 
     data = nile.load_pandas().data
-    sigma = torch.tensor(1469.1**0.5, requires_grad=True)
-    problem = tp.Problem(
-        diffusion=sigma,
-        start=torch.zeros(1, dtype=torch.float64),
-        start_std=1e7**0.5,
-        t_span=(1871, 1970),
-        observations=tp.Observations(data.year, data.volume, std=15099**0.5),
-    )
-    post = tp.solve(problem)
-    post.log_z.backward()
-    print(post)
-    print(f"d log Z / d sigma = {sigma.grad:.1e}, so this sigma is at the likelihood's peak")
 
-    figure = post.plot(samples=3)
+    def build(level, error):
+        seen = tp.Observations.from_frame(data, "year", std=error.sqrt())
+        start = torch.zeros(1, dtype=torch.float64)
+        return tp.Problem(None, level.sqrt(), start, start_std=1e7**0.5, observations=seen)
+
+    fit = tp.fit(build, {"level": 1000.0, "error": 10_000.0}, positive=["level", "error"])
+    print(fit)
+    print("The published variances are 1469.18 and 15098.53")
+    ahead = tp.predict(fit.problem, range(1970, 1991), seed=0).observed
+
+    figure = tp.solve(fit.problem).plot(samples=3)
+    figure.axes[0].fill_between(
+        ahead.times, ahead.low[:, 0], ahead.high[:, 0], color="C1", alpha=0.3
+    )
     figure.axes[0].set(xlabel="year", ylabel="flow, $10^8$ m$^3$")
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "nile.png")

@@ -6,6 +6,7 @@ to the digits given. H is the Nile series under its published local-level model.
 
 import math
 
+import pytest
 import torch
 from statsmodels.datasets import nile
 
@@ -14,6 +15,12 @@ import torch_pathint as tp
 
 def vector(*values, dtype=torch.float64):
     return torch.tensor(values, dtype=dtype)
+
+
+def near(expected, **tolerances):
+    """`pytest.approx` of a scalar tensor, or of a list of them."""
+    plain = list(map(float, expected)) if isinstance(expected, list) else float(expected)
+    return pytest.approx(plain, **{name: float(value) for name, value in tolerances.items()})
 
 
 def brownian(tf=1.0, start=0.0, dtype=torch.float64, **rest):

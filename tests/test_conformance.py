@@ -24,9 +24,11 @@ METHODS = {
     "Gaussian": tp.Gaussian(),
     "corrected": tp.Gaussian("corrected"),
     "shooting": tp.Gaussian(solver="shooting"),
+    "MomentClosure": tp.MomentClosure(),
+    "MeanField": tp.MeanField(),
 }
 GAUSSIAN = {"Gaussian", "corrected", "shooting"}
-SMOOTH = GAUSSIAN | {"Kalman"}
+SMOOTH = GAUSSIAN | {"Kalman", "MomentClosure", "MeanField"}
 NAN, INF = math.nan, math.inf
 every_method = pytest.mark.parametrize("name", METHODS)
 
@@ -142,7 +144,7 @@ CASES = {
         lambda: watched([1.0], [1.0], std=0),
         -1.418939,
         {0.5: (0.5, 0.5), 1.0: (1, 0)},
-        refused_by=GAUSSIAN | {"Particles", "unguided", "Grid"},
+        refused_by=GAUSSIAN | {"Particles", "unguided"},
     ),
     "missing row": Case(lambda: watched([1, 2, 3], [1, NAN, 2]), -3.382261),
     "all missing": Case(lambda: watched([1, 2], [NAN, NAN]), 0, {2.0: (0, math.sqrt(2))}),

@@ -22,7 +22,7 @@ def test_paper_figures_reach_tensorboard(tmp_path):
 
 def test_nile(tmp_path, capsys):
     nile.main(["--out", str(tmp_path)])
-    assert "log Z = -641.586" in capsys.readouterr().out
+    assert "log Z = -641.5856" in capsys.readouterr().out
     assert (tmp_path / "nile.png").stat().st_size > 10_000
 
 

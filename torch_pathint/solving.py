@@ -97,6 +97,10 @@ class Default(Method):
             post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
             return post
         if (obstacle := grid_obstacle(model, settings)) is None:
+            if model.likelihood and model.likelihood.exact:
+                post = Grid().run(model, settings)
+                post.reason = "Only a grid can weigh exact observations of a nonlinear problem"
+                return post
             try:
                 post = Grid(max_work=GRID_WORK).run(model, settings)
                 if post.trouble is None:
@@ -114,7 +118,9 @@ def grid_obstacle(model: Model, settings: Settings) -> str | None:
     """Why the default does not try `Grid`, if it does not."""
     if settings.dt is not None and model.period is None:
         return "`dt` asks for a discrete chain"
-    if model.bounds is not None:
+    if model.deterministic:
+        return "The problem has no noise"
+    if model.bounds is not None and not (model.likelihood and model.likelihood.exact):
         return "The problem has `bounds`"
     if model.dim == 2 and model.weight_jumps:
         return "The weight jumps, which a grid resolves slowly"

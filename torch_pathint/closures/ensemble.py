@@ -15,11 +15,11 @@ from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.model import Model, check_finite
 from torch_pathint.numerics.arrays import check_size, count, positive
 from torch_pathint.numerics.matrices import dot, eye, mv, symmetric_root
-from torch_pathint.numerics.noise import resolve_seed
+from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.particles.rollout import Rollout
 from torch_pathint.posterior import Method, Posterior, Settings
 
-_CERTAINTY = 2.0  # how firmly the finite-size rule believes that the spread is right
+_MIXED = 256  # members, up to which they are rotated after each observation
 _SURPRISE = 4.0  # the mean squared innovation, in its own units, of a filter that is lost
 
 
@@ -56,13 +56,12 @@ class Ensemble(Method):
             )
         model.require_density("`Ensemble`")
         chain = Chain(model, settings.dt or resolving_step(model, 0.15), settings.scheme)
-        rollout = Rollout(
-            chain, self.n, resolve_seed(settings.seed), settings.compile, scored=False
-        )
+        seed = resolve_seed(settings.seed)
+        rollout = Rollout(chain, self.n, seed, settings.compile, scored=False)
         nodes = chain.grid.nodes(rollout.times).tolist()
         kept = {*nodes, *(node for node in chain.rows if node > min(nodes))}
         check_size("The members", 2 * len(kept) * rollout.size, "Ask for later `times`.", 2**30)
-        x, zero = rollout.start()
+        (x, zero), stream = rollout.start(), generator(derive_seed(seed, 0, 0, 0), model.device)
         stops, figures = {}, [x.new_zeros(4, *model.batch, dtype=torch.float64)]
         for first, node in rollout.legs(nodes, settings.progress):
             x = forecast = rollout.advance(x, zero, first, node)[0]
@@ -72,6 +71,7 @@ class Ensemble(Method):
                     seen, chain.rows[node], model.confine(x), self.inflation
                 )
                 figures.append(found)
+                x = _mixed(x, stream) if self.n <= _MIXED else x
             if node in kept:
                 stops[node] = _Stop(forecast, inflation, x)
         log_z, squares, counts, inflations = torch.stack(figures).sum(0)
@@ -109,6 +109,15 @@ def _anomalies(x: Tensor) -> tuple[Tensor, Tensor]:
     return (mean := x.mean(-2, keepdim=True)), x - mean
 
 
+def _mixed(x: Tensor, stream: torch.Generator) -> Tensor:
+    """A random rotation that keeps the mean and covariance, and stops outliers from growing."""
+    (mean, spread), n = _anomalies(x), len(x)
+    frames = spread.new_empty(2, n, n).normal_(generator=stream)
+    frames[..., 0] = 1
+    before, after = torch.linalg.qr(frames).Q[..., 1:]
+    return (mean + after @ before.T @ spread).movedim(-2, 0).to(x.dtype)
+
+
 def _analyse(
     seen: Likelihood, row: int, x: Tensor, inflation: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,7 +140,7 @@ def _analyse(
     variance = torch.full_like(miss[..., 0], (inflation or 1) ** 2)
     for _ in range(0 if inflation else 3):
         size = weights(variance).square().sum(-1) / (n - 1)
-        variance = ((n - 1) / (n + 1) * (1 + 1 / n + size / _CERTAINTY)).clamp(min=1)
+        variance = ((n - 1) / (n + 1) * (1 + 1 / n + size)).clamp(min=1)
     w, factor = weights(variance), variance.sqrt()[..., None, None]
     mean = mean + w[..., None, :] @ spread / math.sqrt(n - 1)
     square = dot(miss, miss - mv(s.mT, w))

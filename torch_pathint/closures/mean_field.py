@@ -45,7 +45,7 @@ _ITERATIONS = 60
 class MeanField(Method):
     """The Rayleigh-Ritz estimator of Eyink, Restrepo and Alexander, for linear Gaussian data.
 
-    It is exact for a linear problem. Otherwise `log_z_error` is None. It has no filter.
+    It is exact for a linear problem. Otherwise `log_z_error` is None, and there is no filter.
 
     Args:
         closure: the method that gives the process under a field. None is `Grid()` for a nonlinear
@@ -71,7 +71,7 @@ class MeanField(Method):
         closure = self.closure or MomentClosure(2 if model.dim <= MAX_WELL_DIM else 1)
         if self.closure is None and model.dim == 1 and not model.linear:
             closure = Grid()
-        if model.likelihood is None:
+        if model.likelihood is None or model.linear:  # then the closure's own answer is the same
             post = closure.run(model, settings)
             return replace(post, method=replace(self, closure=post.method))
         with torch.no_grad():
@@ -184,15 +184,19 @@ class _Fields:
         """A closure's steps are costly, so it searches on long ones before it refines them."""
         given, dt = self.closure, self.settings.dt
         field = torch.zeros_like(self.values).expand(*self.model.batch, -1)
-        staged = isinstance(given, MomentClosure) and not self.model.linear
-        if isinstance(given, MomentClosure) and staged:
+        if isinstance(given, MomentClosure):
             dt = dt or resolving_step(self.model)
             given = replace(given, wells=given.found_wells(self.model, dt))
             self.closure, self.dt = replace(given, halvings=0), dt
         plain = self.solve(field[None], self.closure, dt)
+        if isinstance(given, Grid) and given.box is None:  # steep fields would mislead its search
+            both = plain, given.run(self.model, self.settings)
+            boxes = torch.tensor([post.method.box for post in both])  # type: ignore[attr-defined]
+            sides = zip(boxes.amin((0, 2)).tolist(), boxes.amax((0, 2)).tolist(), strict=True)
+            self.closure = replace(given, box=tuple(sides))
         variance = diagonal(sandwich(self.operator, plain.cov[self.places, 0].double()))
         here, converged = self._newton(field, (_flat(variance) + diagonal(self.noise)).sqrt())
-        if staged and converged.all():
+        if isinstance(given, MomentClosure) and converged.all():
             post = self.solve(here.field[None], given, self.settings.dt)
             if (post.method, post.dt) != (self.closure, dt):
                 self.closure, self.dt = post.method, post.dt
@@ -203,13 +207,13 @@ class _Fields:
         """Newton's method, with steps short enough for the response to hold."""
         here = self.at(field, spread)
         for _ in range(_ITERATIONS):
-            if (converged := here.size < 1e-4).all() or self.model.linear:
+            if (converged := here.size < 1e-4).all():
                 break
             step = here.step / (here.step * here.spread / 3).abs().amax(-1, True).clamp(min=1)
             trial = here
             for _ in range(6):
                 good = converged
-                with contextlib.suppress(DivergenceError):
+                with contextlib.suppress(DivergenceError, UnsupportedProblemError):
                     trial = self.at(here.field + step, here.spread)
                     left = dot(trial.miss, mv(inverse(here.hessian), trial.miss))
                     good = (trial.dual < here.dual) | (left < here.size / 2) | converged
@@ -219,7 +223,7 @@ class _Fields:
             else:
                 break
             here = trial
-        return here, converged | self.model.linear
+        return here, converged
 
 
 class _History(Mixture, Paths):

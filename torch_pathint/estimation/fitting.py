@@ -28,6 +28,7 @@ from torch_pathint.reporting.progress import progress_bar
 from torch_pathint.solving import Default
 
 KIND = "fit"
+_ROUGH_TOL = 0.3  # until the search is near its end
 _CHECK_TOL = 0.05
 _BIAS = 1.0  # of an approximate log Z, from which the fit is not reliable
 Folder = str | os.PathLike[str] | None
@@ -83,8 +84,9 @@ def fit(
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
     shapes = {name: list(value.shape) for name, value in parameters.first.items()}
     u, steps = _resumed(path, parameters, shapes)
-    objective.hold(u)
-    _check_gradient(objective, u)
+    rough = replace(objective, settings=replace(settings, tol=max(tol, _ROUGH_TOL)))
+    rough.hold(u)
+    _check_gradient(rough, u)
 
     board, bar = Board(log_dir, steps + 1), progress_bar(None, "fit", progress, initial=steps)
 
@@ -97,9 +99,11 @@ def fit(
         if path is not None:
             checkpoints.write(path, KIND, {"shapes": shapes, "values": values, "steps": step})
 
-    search = Search(objective, u, count("max_steps", max_steps, least=0), report, steps)
+    search = Search(rough, u, count("max_steps", max_steps, least=0), report, steps)
     with contextlib.closing(board), bar:
         board.hyperparameters({"method": repr(method), "tol": tol}, ["loss"])
+        search.descend()
+        search.objective = objective
         converged = search.minimise()
         objective.hold(search.u)
         exact = _exact(objective, search.u) if check and objective.approximate else None
@@ -130,14 +134,14 @@ def _check_gradient(objective: Objective, u: Tensor) -> None:
     """A parameter that `build` turns into a plain number would be fitted wrongly, in silence."""
     if objective.sampled or objective.parameters.in_place:
         return
-    gradient, h = objective(u)[1], 1e-3
+    (here, gradient), h = objective(u), 1e-3
     named = objective.parameters.named(torch.eye(len(u), dtype=torch.float64)[:MAX_HESSIAN])
     for name, columns in named.items():
         direction = torch.zeros_like(u)
         direction[:MAX_HESSIAN] = columns.reshape(len(columns), -1).sum(1)
         up, down = (objective.value(u + sign * h * direction) for sign in (1, -1))
         found, claimed = (up - down) / (2 * h), float(gradient @ direction)
-        bend = abs(up + down - 2 * objective.value(u))
+        bend = abs(up + down - 2 * here)
         if math.isfinite(found) and abs(found - claimed) > (
             0.05 * abs(found) + 0.02 + (bend + objective.roughness) / h
         ):
@@ -160,6 +164,8 @@ def _exact(objective: Objective, u: Tensor) -> Objective | None:
 
 def _trouble(search: Search, converged: bool, exact: Objective | None, given: bool) -> str | None:
     objective = search.objective
+    if not converged and (names := objective.parameters.vanished(search.u)):
+        return f"log Z has no maximum: it grows as {names[0]!r} goes to zero. Give a `log_prior`"
     if not converged:
         return (
             f"The fit has not converged after {search.steps} steps. Try other first guesses, "

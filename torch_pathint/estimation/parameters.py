@@ -59,6 +59,10 @@ class Parameters:
         """How far a change from `u` goes, relative to each parameter."""
         return float((change / torch.where(self.positive, 1, u.abs().clamp(min=1))).abs().max())
 
+    def vanished(self, u: Tensor) -> list[str]:
+        """The positive parameters that have fallen below 1e-10 of their first guess."""
+        return [name for name, low in self.named(self.positive & (u < -23)).items() if low.any()]
+
     def named(self, vector: Tensor) -> dict[str, Tensor]:
         """The last axis, split into the parameters' shapes."""
         parts = vector.split([value.numel() for value in self.first.values()], -1)

@@ -44,12 +44,12 @@ class Search:
     def minimise(self) -> bool:
         """Whether it converged: a Newton step would move less than a twentieth of an error bar."""
         for _ in range(_ROUNDS):
-            stopped = self._descend()
+            stopped = self.descend()
             self.objective.hold(self.u)
             if len(self.u) > MAX_HESSIAN:
                 return stopped
             gradient, self.pairs = self.objective(self.u)[1], []
-            downhill = self._measure()
+            downhill = self._measure(gradient)
             if downhill is None and self.excess(gradient) < self.enough:
                 step = self._direction(gradient)
                 if self.objective.parameters.size(step, self.u) < 0.1:
@@ -75,13 +75,13 @@ class Search:
             q = q + (share - y @ q / (s @ y)) * s
         return q
 
-    def _descend(self) -> bool:
+    def descend(self) -> bool:
         """Take steps until they gain nothing; false if they run out first."""
         objective, size = self.objective, self.objective.parameters.size
         objective.hold(self.u)
         (loss, gradient), gains = objective(self.u), []
         while self.excess(gradient) > self.enough / 10 or not (self.pairs or self.cov is not None):
-            if self.steps >= self.max_steps:
+            if self.steps >= self.max_steps or objective.parameters.vanished(self.u):
                 return False
             if (found := self._step(loss, gradient)) is None:
                 break
@@ -115,9 +115,9 @@ class Search:
             step = step * min(0.5, max(0.1, -expected / (2 * (new - loss - expected))))
         return None
 
-    def _measure(self) -> Tensor | None:
+    def _measure(self, gradient: Tensor) -> Tensor | None:
         """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
-        hessian = torch.stack([self._column(k) for k in range(len(self.u))])
+        hessian = torch.stack([self._column(k, gradient) for k in range(len(self.u))])
         scale = hessian.diag().abs().clamp(min=1e-6).rsqrt()
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
         flat = values < _FLAT
@@ -126,24 +126,22 @@ class Search:
         self.cov = (
             vectors * torch.where(flat, values.abs().clamp(min=0.01), values) ** -1 @ vectors.T
         )
-        downhill = vectors[:, 0] / vectors[:, 0].abs().max()
-        return (
-            downhill
-            if values[0] * vectors[:, 0].abs().max() ** -2 < -0.1 > values[0] * 10
-            else None
-        )
+        reach = vectors[:, 0].abs().max()
+        return vectors[:, 0] / reach if values[0] < -max(0.01, 0.1 * float(reach) ** 2) else None
 
-    def _column(self, k: int) -> Tensor:
-        """Central differences of the gradient, over a fair share of the error bar."""
-        share, h = (1.0, 0.1) if self.objective.sampled else (0.02, 1e-3)
+    def _column(self, k: int, gradient: Tensor) -> Tensor:
+        """Differences of the gradient over a fair share of the error bar; central if wide."""
+        wide = self.objective.sampled or self.objective.posts[0].log_z.dtype != torch.float64
+        share, h = (1.0, 0.1) if self.objective.sampled else (0.02, 1e-3) if wide else (1e-3, 3e-5)
         unit, column = torch.eye(len(self.u), dtype=torch.float64)[k], torch.zeros_like(self.u)
         for _ in range(4):
             try:
-                up, down = (self.objective(self.u + sign * h * unit)[1] for sign in (1, -1))
+                up = self.objective(self.u + h * unit)[1]
+                down = self.objective(self.u - h * unit)[1] if wide else gradient
             except FAILURES:
                 h /= 10
                 continue
-            column = (up - down) / (2 * h)
+            column = (up - down) / (h * (1 + wide))
             wanted = min(
                 share * float(column[k].abs().rsqrt()),
                 0.3 * share**0.5 * max(1, abs(float(self.u[k]))),

@@ -66,7 +66,7 @@ def _filter(model: Model, euler: bool, grid: TimeGrid) -> Pass:
             x = x + LinearChain(links).mean.detach()
             links, log_scale = linearisation.about(x)
     else:
-        x, links, log_scale = linearisation.track()
+        x, links, log_scale = linearisation.iterate() or linearisation.track()
     chain = LinearChain(links)
     log_z = log_scale.sum(0) + chain.log_z
     if not (log_z.isfinite().all() and (not model.linear or chain.definite.all())):

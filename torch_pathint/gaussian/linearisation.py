@@ -14,10 +14,13 @@ from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics import links
 from torch_pathint.numerics.derivatives import linearise, taylor
+from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Scaled, Weight
-from torch_pathint.numerics.matrices import negative_part, plus_identity
+from torch_pathint.numerics.matrices import diagonal, negative_part, plus_identity
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.numerics.timegrid import TimeGrid
+
+_ROUNDS = 25
 
 
 class Linearisation:
@@ -58,6 +61,31 @@ class Linearisation:
                     field[nodes] = value
                 log_scale[nodes] += gain
         return link, log_scale
+
+    def iterate(self) -> tuple[Tensor, Link, Tensor] | None:
+        """What `track` gives, found in parallel by filtering about the last filter's mean.
+
+        None where that would not pay, or does not settle soon.
+        """
+        model, seen, terminal = self.model, self.model.likelihood, self.model.terminal
+        simple = (not seen or seen.quadratic) and (not terminal or terminal.traits.degree <= 2)
+        rounds = min(_ROUNDS, self.grid.steps // (16 + model.origin.numel() * model.dim // 2))
+        x, self.check = (
+            model.origin.double().expand(len(self.times) + 1, 1, *model.origin.shape),
+            False,
+        )
+        settled = 0
+        for _ in range(rounds if simple and rounds > 4 else 0):
+            link, log_scale = self.about(x)
+            change, cov = LinearChain(link).filtered
+            if not change.sum().isfinite():
+                break
+            scale = diagonal(cov).amax(0).sqrt() + 1e-4 * x.abs().amax(0)
+            settled += bool((change.abs() <= 1e-8 * scale).all())
+            if settled > change.requires_grad:  # derivatives settle one round after values
+                return x, link, log_scale
+            x = x + change
+        return None
 
     def track(self, check: bool = True) -> tuple[Tensor, Link, Tensor]:
         """The extended filter: each step is expanded about the filter's mean before it.

@@ -39,15 +39,16 @@ def search(
     """
     model = action.model
     room = max(1, MAX_NUMBERS // path_numbers(action))
-    count = starts or (1 if model.linear else min(STARTS, room))  # a quadratic has one minimum
+    single = model.linear or model.deterministic
+    count = starts or (1 if single else min(STARTS, room))
     x = _guesses(action, rest, 0, count)
     found, real = _distinct(action, *minimise(action, x, torch.zeros_like(x)))
-    if not model.linear and (not real[0].all() or misfits(action, found)):
+    if not model.linear and (not real[0].all() or (not single and misfits(action, found))):
         found, real = _add(action, found, real, _tracked(action))
     if not real[0].all():
         _check_values(action, x)
     while (
-        not (starts or model.linear)
+        not (starts or single)
         and 2 * count <= min(2 * STARTS * len(real) - 1, MAX_STARTS, room)
         and (found.stiffness * real).max() <= stiffest
     ):

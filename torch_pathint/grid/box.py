@@ -31,6 +31,9 @@ def first_box(model: Model, dt: float) -> Box:
     nu = diagonal(model.diffusion.covariance(model.diffusion(t, x)))
     reach = 5 * (diagonal(model.start.cov) + 4 * dt * nu).sqrt()
     reach = torch.where(reach > 0, reach, 0.1 * reach.amax() + 0.01 * x.abs() + 1e-3)
+    if (seen := model.likelihood) is not None and seen.exact:  # it must hold these from the first
+        x = torch.cat([x, torch.where(seen.seen, seen.values, x)[:, 0]])
+        reach = reach.maximum(0.15 * (x.max() - x.min()))
     low, high = ((x + sign * reach).reshape(-1, model.dim) for sign in (-1, 1))
     return _within_bounds(model, low.amin(0), high.amax(0))
 

@@ -90,10 +90,10 @@ class Mesh:
             y = self.x - mean[:, None]
             exponent = dot(y, mv(inverse(cov)[:, None], y)) + log_det(2 * math.pi * cov)[:, None]
             return (-exponent / 2).exp() * volume
-        lines = [self._line(i, mean[:, i, None], cov[:, i, i, None]) for i in range(model.dim)]
+        lines = [self.line(i, mean[:, i, None], cov[:, i, i, None]) for i in range(model.dim)]
         return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), lines)
 
-    def _line(self, i: int, mean: Tensor, variance: Tensor) -> Tensor:
+    def line(self, i: int, mean: Tensor, variance: Tensor) -> Tensor:
         """A Gaussian along one axis. One narrower than a cell becomes interpolation weights."""
         axis, h = self.axes[i], self.spacing[i]
         wide = variance > h**2

@@ -117,7 +117,8 @@ class Grid(Method):
                 raise ValueError(f"`start` lies outside `box` = {self.box}; widen it")
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`Grid` has a rule of its own; leave out `scheme`")
-        model.require_density("`Grid`")
+        if not _can_pin(model, self.box):
+            model.require_density("In this problem, `Grid`")
         if model.reach is not None and (
             model.reach.traits.jumps or not model.full_rank or _is_chain(model, settings)
         ):
@@ -145,6 +146,7 @@ class Grid(Method):
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
         blocks = max(1, len(model.schedule.observed) / 1000)
         work, glance = 0.0, model.dim == 1
+        exact = model.likelihood is not None and model.likelihood.exact  # no other method can help
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
@@ -157,7 +159,7 @@ class Grid(Method):
                         f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} "
                         f"operations, above `max_work` = {self.max_work:g}. Use `Particles()`"
                     )
-                return *last, error, False
+                return *last, error, exact and bool((error <= settings.tol).all())
             searching = self.box is None and not levels
             sweeps.run(settings.progress, blur=1.5 if searching else 0)
             if not sweeps.overlap > _LEAST_OVERLAP and (not searching or changes >= _SHRINKS):
@@ -187,6 +189,17 @@ class Grid(Method):
                     return *last, error, True
             size *= _RATIO
             dt = dt / _RATIO if model.timed and settings.dt is None else dt
+
+
+def _can_pin(model: Model, box: Box | None) -> bool:
+    """Whether exact observations can be points of the transition density."""
+    seen = model.likelihood
+    if seen is None or not seen.exact or seen.term or model.reach or model.dim > 1:
+        return False
+    values, (low, high) = seen.values[seen.seen], box[0] if box else (-math.inf, math.inf)
+    first = -math.inf if model.start.cov.all() else model.t_span[0]
+    apart = seen.times.diff(prepend=seen.times.new_tensor([first])).all()
+    return bool(apart and model.full_rank and low < values.min() and values.max() < high)
 
 
 def _is_chain(model: Model, settings: Settings) -> bool:

@@ -41,7 +41,7 @@ class Sweeps:
         self.rows = {node: row for row, node in enumerate(grid.observed.tolist())}
         self.timed, self.label = self.model.timed, f"{mesh.size} points"
         self._cached: tuple[object, Propagator] | None = None
-        self._chunk = functools.lru_cache(1)(self._likelihoods)
+        self._chunk, self.blur = functools.lru_cache(1)(self._likelihoods), 0.0
 
     def work(self) -> float:
         """About the multiplications in one sweep; infinite if it would not fit in memory."""
@@ -80,17 +80,32 @@ class Sweeps:
             self._cached = key, propagator
         return self._cached[1]
 
-    def _likelihoods(self, first: int, count: int) -> tuple[Tensor, Tensor]:
-        """Weights `(count, B, G)` from some rows of the observations, and their log scales."""
+    def _likelihoods(self, first: int, count: int) -> list[tuple[Tensor, ...]]:
+        """Weights `(B, G)` from some rows of the observations, and their log scales."""
         seen = self.model.likelihood
         assert seen is not None
         rows = slice(first, first + count)
         times = seen.times[rows]
+        if seen.exact:
+            return [part.unbind() for part in self._pinned(rows)]
 
         def function(x: Tensor) -> Tensor:
             return seen(x.expand(len(times), *x.shape), rows).movedim(0, -1)
 
-        return self._weights(seen.name, self.mesh.log_weight(function, seen.traits.jumps), times)
+        found = self._weights(seen.name, self.mesh.log_weight(function, seen.traits.jumps), times)
+        return [part.unbind() for part in found]  # each index's gradient would fill a whole table
+
+    def _pinned(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """The same for direct observations in one dimension, some of which are exact."""
+        seen, mesh = self.model.likelihood, self.mesh
+        assert seen is not None
+        tables = torch.broadcast_tensors(seen.values[rows], seen.cov(rows)[..., 0], seen.seen[rows])
+        y, variance, known = (
+            table.expand(-1, 1, *self.model.origin.shape).reshape(-1, 1) for table in tables
+        )
+        masses = mesh.line(0, y, variance + (self.blur * mesh.spacing) ** 2)
+        weights = torch.where(known, masses / mesh.spacing, 1).view(len(tables[0]), -1, mesh.size)
+        return weights, torch.zeros_like(weights[..., :1])
 
     def _weights(self, name: str, log_weights: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         log_weights = log_weights.movedim(-1, 0).clamp(min=-1e100)
@@ -159,6 +174,8 @@ class Sweeps:
     def backward(self, progress: bool | None, blur: float = 0) -> "Sweeps":
         """Compute `log_z` `(B,)`, and `future` and `log_scales`, each `(K, B, ...)`."""
         kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self.blur = blur
+        self._chunk.cache_clear()
         values, log_scale = self.final()
         wanted = set(self.nodes)
         for node in progress_bar(range(self.grid.steps, -1, -1), self.label, progress):

@@ -154,6 +154,13 @@ class Model:
         return bool((rank == self.dim).all())
 
     @property
+    def deterministic(self) -> bool:
+        """Whether there is only one path."""
+        if self.diffusion.term is not None or self.start.random:
+            return False
+        return not self.diffusion(self.probe.spread()[0], self.origin).any()
+
+    @property
     def timed(self) -> bool:
         """Whether the dynamics or the potential depends on time."""
         return any(term.traits.timed for term in self.moving)
