@@ -34,10 +34,11 @@ def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
     if not euler:
         return torch.stack([grid.middles, grid.middles, grid.lengths], -1).to(model.device)
     starts, ends, breaks = grid.times[:-1], grid.times[1:], model.schedule.breaks
-    nudge = 1e-9 * grid.lengths + 1e-15 * ends.abs()
-    dynamics = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
-    potential = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
-    return torch.stack([dynamics, potential, grid.lengths], -1).to(model.device)
+    if len(breaks):
+        nudge = 1e-9 * grid.lengths + 1e-15 * ends.abs()
+        starts = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
+        ends = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
+    return torch.stack([starts, ends, grid.lengths], -1).to(model.device)
 
 
 @torch.no_grad()

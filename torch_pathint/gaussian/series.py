@@ -18,7 +18,7 @@ from torch_pathint.numerics.matrices import diagonal, mv
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.numerics.timegrid import TimeGrid
 
-_BLOCK = 128  # observed numbers
+_BLOCK = 64  # observed numbers
 _GROWTH = 1e7  # of a variance within a block, beyond which rounding would show
 
 
@@ -131,7 +131,7 @@ class _Block(NamedTuple):
         factor = torch.linalg.cholesky_ex(self.cov[..., :n, :n]).L
         whiten = torch.linalg.solve_triangular(factor, torch.eye(n).to(factor), upper=False)
         seen, gain = whiten @ self.matrix[..., :n, :], self.cov[..., n:, :n] @ whiten.mT
-        z = mv(whiten, values - self.offset[..., :n, 0])
+        z = mv(whiten, values) - mv(whiten, self.offset[..., :n, 0])
         link = Link(
             self.matrix[..., n:, :] - gain @ seen,
             self.offset[..., n:, 0] + mv(gain, z),
@@ -140,7 +140,7 @@ class _Block(NamedTuple):
             seen.mT @ seen,
         )
         log_peak = -diagonal(factor).log().sum(-1) - n * math.log(2 * math.pi) / 2
-        return link, log_peak - z.square().sum(-1) / 2
+        return link, log_peak - torch.linalg.vecdot(z, z) / 2
 
 
 def _blocks(step: Link, operator: Tensor, cov: Tensor, values: Tensor) -> list[Scaled]:

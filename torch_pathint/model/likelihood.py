@@ -23,7 +23,7 @@ class Likelihood:
     def __init__(self, given: Observations, times: Tensor, probe: Probe) -> None:
         *batch, d = probe.x.shape[2:]
         p = given.table.shape[-1]
-        gaps, order = given.table.isnan(), times.argsort(stable=True)
+        gaps, order = given.table.isnan(), torch.from_numpy(times.numpy().argsort(kind="stable"))
         self.complete = not gaps.any()
         if not self.complete:
             order = order[~gaps.flatten(1).all(1).cpu()[order]]

@@ -61,7 +61,7 @@ class Schedule:
         """Steps of at most `dt` that land on every observation, output time and jump."""
         ends = self.placed("t_span", torch.tensor(self.t_span, dtype=torch.float64))
         ends = ends if self.period is None else self._ticks
-        knots = torch.cat([ends, self.breaks, ends if self.outputs is None else self.outputs])
+        knots = torch.cat([ends, self.breaks, *([] if self.outputs is None else [self.outputs])])
         return TimeGrid.build(knots, self.observed, dt)
 
     def first_step(self, steps: int) -> float:

@@ -35,6 +35,8 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 def mv(a: Tensor, v: Tensor) -> Tensor:
     if a.shape[-1] == 1:
         return a.squeeze(-1) * v
+    if a.shape[:-2].numel() == 1 and a.ndim <= v.ndim + 1:
+        return v @ a.view(a.shape[-2:]).mT
     if a.shape[-1] > 2 and a.shape[:-2] != v.shape[:-1]:  # matmul would copy `a` to broadcast it
         return torch.einsum("...ij,...j->...i", a, v)
     return mm(a, v.unsqueeze(-1)).squeeze(-1)

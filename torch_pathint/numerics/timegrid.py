@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,18 +26,21 @@ class TimeGrid:
     @classmethod
     def build(cls, knots: Tensor, observed: Tensor, dt: float) -> "TimeGrid":
         """Split each gap between knots and sorted observation times into equal steps of <= dt."""
-        others = knots.unique()
-        stops, order = torch.cat([observed, others[~torch.isin(others, observed)]]).sort(
-            stable=True
-        )
-        gaps = stops.diff()
-        counts = (gaps / dt - _SLACK).ceil().clamp(min=1)
+        seen = observed.numpy()  # NumPy sorts what is nearly in order many times faster
+        others = np.unique(knots.numpy())
+        if len(seen):
+            others = others[seen.take(seen.searchsorted(others), mode="clip") != others]
+        stops = np.concatenate([seen, others])
+        order = stops.argsort(kind="stable")
+        gaps = np.diff(stops := stops[order])
+        counts = np.ceil(gaps / dt - _SLACK).clip(min=1)
         check_size("The time grid", int(counts.sum()), "Use a longer `dt`.", MAX_STEPS)
-        nodes = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).long()
-        gap = torch.repeat_interleave(counts.long())
-        passed = gaps[gap] * (torch.arange(len(gap)) - nodes[gap]) / counts[gap]
-        times = torch.cat([stops[gap] + passed, stops[-1:]])
-        return cls(times, nodes[order < len(observed)])
+        nodes = np.append(0, counts.cumsum()).astype(np.int64)
+        if nodes[-1] > len(gaps):
+            gap = np.arange(len(gaps)).repeat(np.diff(nodes))
+            passed = gaps[gap] * (np.arange(len(gap)) - nodes[gap]) / counts[gap]
+            stops = np.append(stops[gap] + passed, stops[-1])
+        return cls(torch.from_numpy(stops), torch.from_numpy(nodes[order < len(seen)]))
 
     @property
     def steps(self) -> int:
@@ -70,6 +74,6 @@ class TimeGrid:
     def plot_times(self, between: int) -> Tensor:
         """The ends, the observation times, and up to `between` evenly spaced nodes."""
         stride = 2 ** max(0, math.ceil(math.log2(self.steps / (between + 1))))
-        return torch.cat(
-            [self.times[::stride], self.times[self.observed], self.times[-1:]]
-        ).unique()
+        kept = torch.zeros_like(self.times, dtype=torch.bool)
+        kept[::stride] = kept[self.observed] = kept[-1] = True
+        return self.times[kept].unique_consecutive()
