@@ -14,7 +14,7 @@ import torch_pathint as tp
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--observations", type=int, default=1000)
+    parser.add_argument("--observations", type=int, default=600)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/neural_drift"))
     args = parser.parse_args(arguments)

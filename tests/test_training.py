@@ -89,11 +89,13 @@ def test_a_wall_is_learned_without_derivatives():
         cold(task, loss="adjoint_matching")
 
 
-def test_warm_start_copies_both_routes():
+@pytest.mark.parametrize("steps", [0, 400])
+def test_both_routes_are_copied_and_kept(steps):
+    """Adjoint matching alone soon sends most paths through one slit."""
     task = tasks.slits()
     optimum = tp.CostToGo(task)(0, task.start)
     with torch.no_grad():
-        result = tp.evaluate(task, tp.train(task, steps=0, seed=0), seed=0)
+        result = tp.evaluate(task, tp.train(task, steps=steps, seed=1), seed=0)
     assert abs(result.cost - optimum) < 0.1 and result.paths[-1].sign().mean().abs() < 0.1
 
 

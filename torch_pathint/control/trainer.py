@@ -25,6 +25,7 @@ _TIE = 0.005  # a later policy replaces the best unless it costs this much more,
 _CLOSE = 0.001  # a gap below this share counts as none
 _RISE, _DECAY = 20, 300  # updates over which the learning rate rises, and then halves
 _AVERAGED = 50  # updates
+_PLAIN = "step", "close", "setbacks", "best", "lowest", "least_gap", "usual_norm"
 
 
 class Check(NamedTuple):
@@ -51,9 +52,11 @@ class Trainer:
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not self.weights:
             raise ValueError("`policy` has no parameters to train")
-        self.step = self.halvings = self.close = 0  # the last counts checks in a row with no gap
+        self.step = self.halvings = 0
+        self.close = self.setbacks = 0  # checks in a row with no gap, and clearly behind the best
         self.best: dict[str, Any] = {}
         self.lowest: Tensor | None = None  # the paths' costs at the best check so far
+        self.least_gap = 0.0  # and the gap then
         self._begin()
 
     @property
@@ -66,18 +69,22 @@ class Trainer:
         self.usual_norm = torch.inf
 
     def state_dict(self) -> dict[str, Any]:
-        plain = ("step", "halvings", "close", "best", "lowest", "average", "usual_norm")
         state = {"latest": self.policy.state_dict(), "optimiser": self.optimiser.state_dict()}
-        return state | {name: getattr(self, name) for name in plain}
+        return state | {name: getattr(self, name) for name in (*_PLAIN, "halvings", "average")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.policy.load_state_dict(state["latest"])
         self.optimiser.load_state_dict(state["optimiser"])
-        for name in ("step", "close", "best", "lowest", "usual_norm"):
+        for name in _PLAIN:
             setattr(self, name, state[name])
         self.average = [a.to(w) for a, w in zip(state["average"], self.weights, strict=True)]
         while self.halvings < state["halvings"]:
             self._halve()
+
+    def retreat(self) -> None:
+        """Go on from the best weights."""
+        self.policy.load_state_dict(self.best)
+        self._begin()
 
     def _halve(self) -> bool:
         if possible := self.refine and 2 * self.loop.grid.steps <= _MAX_STEPS:
@@ -177,14 +184,17 @@ class Trainer:
         costs = fine.per_start(-extrapolated(coarse.log_weights, fine.log_weights)).cpu()
         shifts = loop.units.to_noise(coarse.u) * loop.root_dt
         effort = float(shifts.square().sum((0, -1)).mean()) / 2
-        if self.lowest is None or not _clearly(costs - self.lowest, _TIE * effort):
-            self.best = weights
+        gaps = extrapolated(coarse.gaps(), fine.gaps())
+        gap = gaps.mean().clamp(min=0)
         if self.lowest is None or costs.mean() < self.lowest.mean():
-            self.lowest = costs
+            self.lowest, self.least_gap = costs, float(gap)
+        # Where paths change route, the gap shows a loss that the costs' noise hides.
+        worse = _clearly(costs - self.lowest, _TIE * effort)
+        worse = worse or _clearly(gaps, 2 * self.least_gap + _TIE * effort)
+        self.best, self.setbacks = (self.best, self.setbacks + 1) if worse else (weights, 0)
         saving = fine.per_start(fine.log_weights - coarse.log_weights)
         if _clearly(saving * saving.mean().sign(), _STEP_ERROR * (effort + 0.5)):
             self._halve()
-        gap = extrapolated(coarse.gaps(), fine.gaps()).mean().clamp(min=0)
         self.close = self.close + 1 if gap <= _CLOSE * effort else 0
         cost, gap = (loop.task.temperature * value for value in (costs.mean(), gap))
         return Check(float(cost), float(gap), float(fine.ess().mean()), loop.grid.times, coarse)

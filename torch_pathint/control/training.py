@@ -24,6 +24,7 @@ from torch_pathint.reporting.plots import plot_paths
 from torch_pathint.reporting.progress import progress_bar
 
 Folder = str | os.PathLike[str] | None
+_STEADY = "cross_entropy"  # the loss that needs no derivatives, and keeps routes in balance
 
 
 @torch.inference_mode(False)
@@ -88,15 +89,17 @@ def train(
     numbers = 2 * losses.PARTS * batch * model.origin.numel() * grid.steps
     check_size("A draw of paths", numbers, "Use a smaller `batch` or a longer `dt`.", 2**28)
     lr = positive("lr", getattr(policy, "learning_rate", 3e-3) if lr is None else lr)
-    settings = {"batch": batch, "lr": lr, "dt": dt, "seed": seed}
+    settings: dict[str, Any] = {"batch": batch, "lr": lr, "dt": dt, "seed": seed}
     trainer, names = Trainer(loop, batch, lr, seed, refine=dt is None), list(contenders)
+    raced = list(contenders.values())
+    contenders |= {_STEADY: losses.LOSSES[_STEADY]} if loss is None else {}
     if stored and path:
-        name = stored["settings"]["loss"] if stored["settings"]["loss"] in names else names[0]
+        name = stored["settings"]["loss"] if stored["settings"]["loss"] in contenders else names[0]
         _require_same(stored, path, loop, policy, settings | {"loss": name})
         trainer.load_state_dict(stored)
     else:
         trainer.prepare(warm_start)
-        name = names[trainer.race(list(contenders.values())) if len(names) > 1 else 0]
+        name = names[trainer.race(raced) if len(raced) > 1 else 0]
     settings["loss"] = name
 
     described = {"policy": storage.describe(policy), "control_bounds": task.control_bounds}
@@ -108,6 +111,9 @@ def train(
 
     def check() -> None:
         found, step = trainer.check(), trainer.step
+        if loss is None and trainer.setbacks >= 2 and settings["loss"] != _STEADY:
+            settings["loss"] = _STEADY
+            trainer.retreat()
         board.scalars(step, cost=found.cost, gap=found.gap, ess=found.ess, dt=trainer.loop.chain.dt)
         if finished() or (step // check_every).bit_count() <= 1:  # drawing is slow
             board.figure(step, "paths", lambda: _figure(found))
@@ -127,7 +133,7 @@ def train(
             first = trainer.step
             stop = min(most, first + check_every - first % check_every)
             for step, (value, norm) in enumerate(
-                trainer.advance(contenders[name], stop), first + 1
+                trainer.advance(contenders[settings["loss"]], stop), first + 1
             ):
                 board.scalars(step, loss=value, gradient_norm=norm)
                 bar.update()
@@ -148,9 +154,9 @@ def _contenders(loss: str | CostToGo | None, loop: ClosedLoop) -> dict[str, loss
             "Adjoint matching needs derivatives, and cannot see a jump in a cost or in the "
             'dynamics. Use `loss="cross_entropy"`'
         )
-    names = [loss or ("cross_entropy" if loop.rough else "adjoint_matching")]
+    names = [loss or (_STEADY if loop.rough else "adjoint_matching")]
     if loss is None and (loop.units.bounds or not loop.model.full_rank):
-        names.append("cross_entropy")
+        names.append(_STEADY)
     return {name: losses.LOSSES[name] for name in names}
 
 

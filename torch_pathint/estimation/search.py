@@ -15,7 +15,7 @@ from torch_pathint.estimation.objective import FAILURES, Objective
 
 MAX_HESSIAN = 64  # parameters
 _MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
-_STALL = 10, 0.02  # steps, and the gain over them below which a large model has converged
+_STALL = 10, 0.1  # steps, and the gain over them below which a large model has converged
 _ROUNDS = 6
 _FLAT = 1e-5  # an eigenvalue of the Hessian, in units of its diagonal, that counts as zero
 

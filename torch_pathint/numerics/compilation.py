@@ -29,7 +29,7 @@ def _compiled(
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Freeing one large array raises glibc's threshold for handing memory back to the system.
 
     Below that threshold, a loop's temporaries are reused in place of being faulted in anew.
@@ -67,7 +67,6 @@ class Kernel:
     ) -> None:
         self.function, self.options = function, (derivatives, fuse, static or derivatives)
         self.compiled = compile
-        _keep_freed_memory()
 
     def __call__(self, *args: Any) -> Any:
         if self.compiled:
