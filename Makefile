@@ -8,7 +8,7 @@ demo: .venv/examples
 	$(BIN)/python -m experiments.paper_figures
 
 test: .venv/test
-	MPLBACKEND=agg $(BIN)/pytest -q
+	MPLBACKEND=agg OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/test
 	$(BIN)/ruff check

@@ -58,7 +58,9 @@ def mixed_dtypes():
     seen = tp.Observations(np.array([2001]), np.array([1.0]), std=np.float64(1))
     drift = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     drift.weight.fill_(-1)
-    return tp.Problem(lambda t, x: drift(x), 1, torch.ones(1), (2000, 2001), observations=seen)
+    return tp.Problem(
+        lambda t, x: drift.to(x.device)(x), 1, torch.ones(1), (2000, 2001), observations=seen
+    )
 
 
 def switching(drift):
@@ -203,9 +205,10 @@ def pairs():
                 yield pytest.param(case, name, id=f"{label}-{name}")
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 @pytest.mark.parametrize(("case", "name"), sorted(pairs(), key=lambda pair: pair.id))
-def test_known_answer(case, name):
-    problem = case.problem()
+def test_known_answer(case, name, device):
+    problem = case.problem().to(device)
     if name in case.refused_by:
         with pytest.raises(tp.UnsupportedProblemError, match=r"Use `"):
             solve(problem, name)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
+from torch_pathint.numerics.processes import ALONE, Processes
 from torch_pathint.reporting.plots import plot_bands
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Settings:
     seed: int | None
     compile: bool | None
     progress: bool | None
+    processes: Processes = ALONE
 
 
 class Method(ABC):

@@ -17,6 +17,7 @@ from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite, one_of, positive
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed
+from torch_pathint.numerics.processes import Processes
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Posteriors, Settings
 
@@ -41,6 +42,7 @@ def solve(  # type: ignore[misc]
     record: Callable[..., Tensor] | None = None,
     compile: bool | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Posterior | Posteriors:
     """log Z, with the filtered and smoothed paths.
 
@@ -59,6 +61,8 @@ def solve(  # type: ignore[misc]
         compile: whether particle steps and Newton steps are compiled. None compiles large
             particle jobs only.
         progress: whether to show a bar. None shows one on a terminal, for long jobs.
+        distributed: whether the processes of a `torchrun` share the particles or the chains. Each
+            must make the same call.
 
     >>> from torch_pathint import systems
     >>> round(float(solve(systems.harmonic()).log_z), 5)
@@ -70,11 +74,14 @@ def solve(  # type: ignore[misc]
             f"`method` must be None or an instance such as `Particles()`, not {method!r}"
         )
 
+    processes = Processes.of(distributed)
+    progress = processes.only_first(progress, False)
+
     @autograd_available()
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
         step, accuracy = model.schedule.step_length(dt), positive("tol", tol)
-        settings = Settings(step, scheme, accuracy, seed, compile, progress)
+        settings = Settings(step, scheme, accuracy, seed, compile, progress, processes)
         with torch.set_grad_enabled(model.differentiable):
             post = (method or Default()).run(model, settings)
         if post.trouble is not None:

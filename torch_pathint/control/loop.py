@@ -1,9 +1,10 @@
 """Paths under a feedback policy."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.rollout import Rollout
 
 GROUP = 8  # paths that share a random start, where their weights are to be compared
-_CHECKPOINT_FROM = 2**19  # paths x steps; from here on a gradient calls the policy again
+_CHECKPOINT_FROM = 2**19  # paths x steps; from here on a gradient takes the steps again
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,13 @@ class _Feedback(Guide):
 
     def __init__(self, loop: "ClosedLoop", policy: Policy, pathwise: bool) -> None:
         super().__init__(loop.chain)
-        self.loop, self.policy, self.pathwise = loop, policy, pathwise
+        self.loop, self.policy, self.pathwise, self.careful = loop, policy, pathwise, False
         self.arriving = _Departures(loop.times.roll(1))
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         x, units = self.model.confine(state), self.loop.units
         u = checked_control(self.policy(row.t, x), x, z.shape[-1])
-        if not u.detach().sum().isfinite():
+        if self.careful and not u.detach().sum().isfinite():
             check_finite("policy", u, float(row.t), x)
         self.u, self.z = units.clamp(u), z
         self.shift = shift = units.to_noise(self.u) * times[2].sqrt().to(z.dtype)
@@ -154,8 +155,6 @@ class ClosedLoop:
         policy, steps = policy or self.policy, self.grid.steps
         if hasattr(policy, "reset"):
             policy.reset()
-        if torch.is_grad_enabled() and n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM:
-            policy = _recomputed(policy)
         guide = _Feedback(self, policy, not (torch.is_grad_enabled() and self.rough))
         rollout = Rollout(self.chain, n, seed, False, guide, scored=False)
         rollout.noise = MergedNoise(rollout.noise, merge)
@@ -164,29 +163,42 @@ class ClosedLoop:
         if grouped and self.model.start.random:
             x, score = (v[: n // GROUP].repeat_interleave(GROUP, 0) for v in (x, score))
 
-        gain, martingale = torch.zeros_like(score), torch.zeros_like(score)
-        xs, us, zs = [], [], []
-        for k in range(steps):
-            before = x
-            x, gain = rollout.advance(x, gain, k, k + 1)
-            term = dot(guide.shift, guide.z)
-            martingale = martingale + term.detach()
-            score = score if guide.pathwise else score + (term - term.detach())
-            if keep is None or k in keep:
-                xs.append(before), us.append(guide.u), zs.append(guide.z)  # type: ignore
+        def leg(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
+            (gain, martingale), kept = sums, []
+            for k in range(first, last):
+                before = x
+                x, gain = (rollout.advance if guide.careful else rollout.move)(x, gain, k, k + 1)
+                martingale = martingale + dot(
+                    guide.shift.detach() if guide.pathwise else guide.shift, guide.z
+                )
+                kept += [(before, guide.u, guide.z)] if keep is None or k in keep else []
+            return x, torch.stack([gain, martingale]), kept
+
+        # A policy with a memory cannot be asked twice.
+        repeatable, sums = not hasattr(policy, "reset"), score.new_zeros(2, *score.shape)
+        kept: list[Any] = []
+        large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
+        move: Any = leg
+        if repeatable and large and torch.is_grad_enabled():
+            move = partial(checkpoint, leg, use_reentrant=False)
+        for first, last in itertools.pairwise([*range(0, steps, max(8, math.isqrt(steps))), steps]):
+            guide.careful = not repeatable
+            found = move(first, last, x, sums)
+            if not (found[0].sum() * 0 + found[1].max() < math.inf):
+                guide.careful = True  # checks each step, to name the cause
+                found = leg(first, last, x, sums)
+            x, sums, kept = found[0], found[1], kept + found[2]
+        (gain, martingale), (xs, us, zs) = sums, zip(*kept, strict=True)
+        score = score if guide.pathwise else score + (martingale - martingale.detach())
         if (terminal := rollout.weights_at(steps, x)) is not None:
             gain = gain + terminal
         fields = torch.stack([*xs, x]), torch.stack(us), torch.stack(zs)
-        return Paths(*fields, -gain, gain.detach() - martingale, score, group)
+        return Paths(*fields, -gain, (gain - martingale).detach(), score, group)
 
 
 def policy_term(task: ControlProblem, model: Model, policy: Policy) -> Term:
     with global_seed(0, model.device):  # trying a random policy must not move the generator on
         return model.term("policy", policy, [(task.controls,)])
-
-
-def _recomputed(policy: Callable[..., Tensor]) -> Policy:
-    return lambda t, x: checkpoint(policy, t, x, use_reentrant=False)
 
 
 def first_grid(model: Model, steps: int) -> TimeGrid:

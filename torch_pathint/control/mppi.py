@@ -203,7 +203,7 @@ class MPPI:
         compile = paths * self.steps >= COMPILE_FROM if self.compile is None else self.compile
         self._whole = self.recedes and self.steps <= _WHOLE
         function: Any = improve if self._whole else advance
-        self._kernel = Kernel(function, compile, static=True, fuse=True)
+        self._kernel = Kernel(function, compile, static=True, fuse=True, graphs=like.is_cuda)
         large = compile and like.device.type == "cpu" and self._normals >= _THREEFRY_FROM
         source = ThreefryNoise if large else TorchNoise
         self._noise: Noise = source(

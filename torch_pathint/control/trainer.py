@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch_pathint.control.loop import ClosedLoop, Paths
 from torch_pathint.errors import DivergenceError, NonFiniteError
 from torch_pathint.nn.policies import LinearPolicy
 from torch_pathint.numerics.noise import derive_seed, global_seed
+from torch_pathint.numerics.processes import ALONE, Processes
 
 _CHECK_PATHS = 512
 _WARM_PASSES = 16
@@ -45,10 +46,13 @@ class Trainer:
     the step's number. A run that is resumed from a regular check therefore matches an unbroken one.
     """
 
-    def __init__(self, loop: ClosedLoop, batch: int, lr: float, seed: int, refine: bool) -> None:
+    def __init__(
+        self, loop: ClosedLoop, batch: int, lr: float, seed: int, refine: bool, processes: Processes
+    ) -> None:
         assert isinstance(loop.policy, nn.Module)
         self.loop, self.policy = loop, loop.policy.eval()  # so that one path never affects another
         self.batch, self.lr, self.seed, self.refine = batch, lr, seed, refine
+        self.processes = processes
         self.weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         if not self.weights:
             raise ValueError("`policy` has no parameters to train")
@@ -80,6 +84,11 @@ class Trainer:
         self.average = [a.to(w) for a, w in zip(state["average"], self.weights, strict=True)]
         while self.halvings < state["halvings"]:
             self._halve()
+
+    def _agree(self) -> None:
+        """Work that every process does for itself may round differently, so the first decides."""
+        if self.processes.size > 1:
+            self.load_state_dict(self.processes.from_first(self.state_dict))
 
     def retreat(self) -> None:
         """Go on from the best weights."""
@@ -115,10 +124,13 @@ class Trainer:
                 self.policy.calibrate((lessons or paths).x, size)
             if lessons:
                 fit = lessons.x[:-1], lessons.u, self.batch
-                list(self._descend(losses.fit_controls(self.loop, *fit, passes=_WARM_PASSES)))
+                list(
+                    self._descend(losses.fit_controls(self.loop, *fit, passes=_WARM_PASSES), ALONE)
+                )
                 self._swap()
         self.step = 0
         self._begin()
+        self._agree()
 
     def race(self, contenders: list[losses.Loss]) -> int:
         """Which loss does best in a short trial. It takes a clear lead to beat the first."""
@@ -139,14 +151,23 @@ class Trainer:
         """Update until step `stop`, and yield each loss with its gradient's norm."""
         while self.step < stop:
             with self._attempt(0, self.step) as seed:
-                values = itertools.islice(loss(self.loop, self.batch, seed), stop - self.step)
-                figures = list(self._descend(values))
+                share = self.processes.share(self.batch, least=2), self.processes.seed(seed)
+                values = itertools.islice(loss(self.loop, *share), stop - self.step)
+                figures = list(self._descend(values, self.processes))
                 yield from figures
 
-    def _descend(self, values: Iterable[Tensor]) -> Iterator[tuple[float, float]]:
-        for value in values:
+    def _descend(
+        self, values: Iterator[Tensor], processes: Processes
+    ) -> Iterator[tuple[float, float]]:
+        while True:
+            with processes.together():
+                value = next(values, None)
+            if value is None:
+                return
             self.optimiser.zero_grad()
             value.backward(inputs=self.weights)
+            value = value.detach()
+            processes.average([value, *(w.grad for w in self.weights if w.grad is not None)])
             norm = float(nn.utils.clip_grad_norm_(self.weights, 3 * self.usual_norm))
             if not (value.isfinite() and norm < torch.inf):
                 raise NonFiniteError(
@@ -196,6 +217,7 @@ class Trainer:
         if _clearly(saving * saving.mean().sign(), _STEP_ERROR * (effort + 0.5)):
             self._halve()
         self.close = self.close + 1 if gap <= _CLOSE * effort else 0
+        self._agree()
         cost, gap = (loop.task.temperature * value for value in (costs.mean(), gap))
         return Check(float(cost), float(gap), float(fine.ess().mean()), loop.grid.times, coarse)
 

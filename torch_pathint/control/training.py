@@ -18,6 +18,7 @@ from torch_pathint.errors import CheckpointError, UnsupportedProblemError
 from torch_pathint.nn.policies import LinearPolicy, NeuralPolicy
 from torch_pathint.numerics.arrays import check_size, count, one_of, positive
 from torch_pathint.numerics.noise import global_seed, resolve_seed
+from torch_pathint.numerics.processes import Processes
 from torch_pathint.reporting import checkpoints
 from torch_pathint.reporting.board import Board
 from torch_pathint.reporting.plots import plot_paths
@@ -44,6 +45,7 @@ def train(
     log_dir: Folder = None,
     checkpoint_dir: Folder = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> nn.Module:
     """Train a policy in place, and return it with its best weights, clamped to any bounds.
 
@@ -62,6 +64,8 @@ def train(
         check_every: steps between measurements of the cost and the gap, and between checkpoints.
         log_dir: a folder for TensorBoard.
         checkpoint_dir: a folder for `load_policy`. If it has a checkpoint, the run resumes.
+        distributed: whether the processes of a `torchrun` share each batch. The first does the
+            writing, and all return the same policy.
 
     >>> task = ControlProblem(terminal_cost=lambda x: x**2 / 2, start=[1.0], t_span=(0, 1))
     >>> policy = train(task, steps=100, seed=0)
@@ -71,8 +75,10 @@ def train(
     model, most = model_of(task), count("steps", 2000 if steps is None else steps, least=0)
     check_every, dt = count("check_every", check_every), model.schedule.step_length(dt)
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
-    stored = checkpoints.read(path, storage.KIND) if path and path.exists() else None
+    processes = Processes.of(distributed)
+    stored = processes.from_first(lambda: checkpoints.read_any(path, storage.KIND))
     seed = stored["settings"]["seed"] if stored and seed is None else resolve_seed(seed)
+    seed, log_dir = processes.collect(seed)[0], processes.only_first(log_dir)
     if policy is None:
         with global_seed(seed, torch.device("cpu")):
             policy = NeuralPolicy(model.dim, task.controls, task.t_span).to(model.origin)
@@ -90,7 +96,7 @@ def train(
     check_size("A draw of paths", numbers, "Use a smaller `batch` or a longer `dt`.", 2**28)
     lr = positive("lr", getattr(policy, "learning_rate", 3e-3) if lr is None else lr)
     settings: dict[str, Any] = {"batch": batch, "lr": lr, "dt": dt, "seed": seed}
-    trainer, names = Trainer(loop, batch, lr, seed, refine=dt is None), list(contenders)
+    trainer, names = Trainer(loop, batch, lr, seed, dt is None, processes), list(contenders)
     raced = list(contenders.values())
     contenders |= {_STEADY: losses.LOSSES[_STEADY]} if loss is None else {}
     if stored and path:
@@ -104,7 +110,9 @@ def train(
 
     described = {"policy": storage.describe(policy), "control_bounds": task.control_bounds}
     board = Board(log_dir, trainer.step + bool(stored))
-    bar = progress_bar(None, name, progress, total=most, initial=trainer.step)
+    bar = progress_bar(
+        None, name, processes.only_first(progress, False), total=most, initial=trainer.step
+    )
 
     def finished() -> bool:
         return trainer.step >= most or (steps is None and trainer.optimal)
@@ -119,7 +127,7 @@ def train(
             board.figure(step, "paths", lambda: _figure(found))
         bar.set_postfix(cost=found.cost, gap=found.gap, refresh=False)
         board.flush()
-        if path is not None:
+        if path is not None and not processes.rank:
             identity = storage.identity(task, model, found.paths.x)
             state = described | {"task": identity, "settings": settings} | trainer.state_dict()
             checkpoints.write(path, storage.KIND, state)

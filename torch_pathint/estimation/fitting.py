@@ -122,9 +122,8 @@ def fit(
 
 
 def _resumed(path: Path | None, parameters: Parameters, shapes: Any) -> tuple[Tensor, int]:
-    if path is None or not path.exists():
+    if (stored := checkpoints.read_any(path, KIND)) is None:
         return torch.zeros_like(parameters.origin), 0
-    stored = checkpoints.read(path, KIND)
     if stored["shapes"] != shapes or (stored["values"][parameters.positive] <= 0).any():
         raise CheckpointError(f"{path} has other parameters. Use another `checkpoint_dir`")
     return parameters.unconstrained(stored["values"]), stored["steps"]

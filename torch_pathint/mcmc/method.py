@@ -88,7 +88,7 @@ class PathMCMC(Method):
             fine_sites = _RATIO * 8 * model.schedule.grid(dt).steps * model.origin.numel()
             may_shrink = settings.dt is None and fine_sites <= _REFINED_SITES
             run, verdict, method = self._sample(Action(model, dt), settings)
-            draws = Draws(run.tally, verdict)
+            draws = Draws(run.whole, verdict)
             bias, excess = _step_error(coarse, draws, verdict)
             if settings.dt is not None or model.exact_steps:
                 excess = 0.0
@@ -100,8 +100,8 @@ class PathMCMC(Method):
             dt = float(run.action.grid.lengths.max()) / _RATIO
 
     def _sample(self, action: Action, settings: Settings) -> tuple[runs.Run, Verdict, "PathMCMC"]:
-        model, sites = action.model, action.free.numel()
-        chains = self.chains or min(64, max(8, 2**19 // sites))
+        model, sites, processes = action.model, action.free.numel(), settings.processes
+        chains = processes.share(self.chains or min(64, max(8, 2**19 // sites)), least=2)
         check_size("The paths", chains * sites, "Use fewer `chains` or a longer `dt`.", MAX_SITES)
         # Where the step is left open, each one that is tried has a folder of its own.
         folder = "" if settings.dt else f"{action.grid.steps}-steps"
@@ -110,23 +110,25 @@ class PathMCMC(Method):
             if self.checkpoint_dir is None
             else checkpoints.locate(Path(self.checkpoint_dir, folder))
         )
-        stored = checkpoints.read(path, runs.KIND) if path and path.exists() else None
+        stored = processes.from_first(lambda: checkpoints.read_any(path, runs.KIND))
         seed = (
             int(stored["settings"]["seed"])
             if stored and settings.seed is None
-            else resolve_seed(settings.seed)
+            else processes.collect(resolve_seed(settings.seed))[0]
         )
-        stream = generator(derive_seed(seed, action.grid.steps), model.device)
+        stream = generator(derive_seed(processes.seed(seed), action.grid.steps), model.device)
         state, spread = dispersed(action, chains, stream)
-        kernels: Any = self.kernel or default_kernels(action, state.x, spread)
+        kernels: Any = self.kernel or processes.from_first(
+            lambda: default_kernels(action, state.x, spread)
+        )
         moves = [kernel.bind(action, stream, bool(settings.compile)) for kernel in kernels]
         assert model.schedule.outputs is not None
-        run = runs.Run(
-            moves, state, Tally(action, model.schedule.outputs, self.observables or {}), self.warmup
-        )
+        tally = Tally(action, model.schedule.outputs, self.observables or {})
+        run, chains = runs.Run(moves, state, tally, self.warmup, processes), chains * processes.size
         described = {
             "kernel": repr(kernels),
             "chains": chains,
+            "processes": processes.size,
             "warmup": self.warmup,
             "steps": action.grid.steps,
             "seed": str(seed),
@@ -193,7 +195,7 @@ def _result(
     diagnostics = {
         "ess": verdict.ess,
         "r_hat": verdict.r_hat,
-        "autocorrelation_time": len(run.tally) * run.state.x.shape[1] / (2 * verdict.ess),
+        "autocorrelation_time": len(run.tally) * draws.kept.shape[2] / (2 * verdict.ess),
         "acceptance": [move.report()["acceptance"] for move in run.moves],
         "draws": len(run.tally),
         "steps": run.action.grid.steps,

@@ -12,6 +12,7 @@ from torch_pathint.mcmc.kernel import CALL, Move, State
 from torch_pathint.mcmc.result import Verdict, judge
 from torch_pathint.mcmc.tally import Tally
 from torch_pathint.numerics.arrays import check_size
+from torch_pathint.numerics.processes import ALONE, Processes
 from torch_pathint.reporting import checkpoints
 from torch_pathint.reporting.board import Board
 from torch_pathint.reporting.progress import progress_bar
@@ -24,14 +25,24 @@ _FIRST_DRAWS = 64
 
 
 class Run:
-    def __init__(self, moves: list[Move], state: State, tally: Tally, warmup: int) -> None:
+    def __init__(
+        self,
+        moves: list[Move],
+        state: State,
+        tally: Tally,
+        warmup: int,
+        processes: Processes = ALONE,
+    ) -> None:
         self.moves, self.state, self.tally, self.warmup = moves, state, tally, warmup
         self.action, self.stream = moves[0].action, moves[0].stream
-        self.sweeps, self.goal = 0, _FIRST_DRAWS
+        self.sweeps, self.goal, self.processes = 0, _FIRST_DRAWS, processes
+        self.whole = tally  # of all processes, when the chains were last judged
 
     @property
     def work(self) -> float:
-        return sum(move.memory["work"] for move in self.moves) * (self.state.x.numel() + CALL)
+        """That of the busiest process."""
+        own = sum(move.memory["work"] for move in self.moves) * (self.state.x.numel() + CALL)
+        return max(self.processes.collect(own))
 
     def sweep(self) -> None:
         """Each kernel once."""
@@ -58,7 +69,7 @@ class Run:
         settings: dict[str, Any] | None = None,
     ) -> Verdict:
         """Sweep until there are `draws` or, with None, until the chains converge with that ESS."""
-        board, saved = Board(log_dir, self.sweeps + 1), self.work
+        board, saved = Board(self.processes.only_first(log_dir), self.sweeps + 1), self.work
         bar = progress_bar(None, f"{self.state.x.shape[1]} chains", progress, initial=self.sweeps)
         with contextlib.closing(board), bar:
             board.hyperparameters(settings or {}, ["ess", "r_hat"])
@@ -73,19 +84,18 @@ class Run:
                 while len(self.tally) < self.goal:
                     self.sweep()
                     bar.update()
-                    if log_dir is not None:
+                    if board.writer is not None:
                         self._log(board)
-                    if self.work > saved + _SAVE_WORK:
-                        saved = self._save(path, settings, board)
-                verdict = judge(self.tally)
-                board.scalars(
-                    self.sweeps, ess=float(verdict.ess.min()), r_hat=float(verdict.r_hat.max())
-                )
+                    if self.sweeps % 4 == 0 and self.work > saved + _SAVE_WORK:
+                        if log_dir is not None and len(self.tally) >= 8:
+                            self._judge(board)
+                        saved = self._save(path, settings)
+                verdict = self._judge(board)
                 growth = min(4.0, MAX_WORK / self.work)
                 if verdict.converged.all():
                     growth = min(growth, ess / float(verdict.ess.min()))
                 if draws or growth <= 1.1:
-                    self._save(path, settings, None)
+                    self._save(path, settings)
                     return verdict
                 self.goal = math.ceil(self.goal * growth * 1.1)
 
@@ -99,25 +109,30 @@ class Run:
             self.sweeps, mean=float(x.mean()), mean_square=float(x.square().mean()), **figures
         )
 
-    def _save(
-        self, path: Path | None, settings: dict[str, Any] | None, board: Board | None
-    ) -> float:
-        if board is not None and board.writer is not None and len(self.tally) >= 8:
-            verdict = judge(self.tally)
-            board.scalars(
-                self.sweeps, ess=float(verdict.ess.min()), r_hat=float(verdict.r_hat.max())
-            )
-            board.flush()
+    def _judge(self, board: Board) -> Verdict:
+        self.whole = self.tally.joined(self.processes)
+        verdict = judge(self.whole)
+        board.scalars(self.sweeps, ess=float(verdict.ess.min()), r_hat=float(verdict.r_hat.max()))
+        board.flush()
+        return verdict
+
+    def _save(self, path: Path | None, settings: dict[str, Any] | None) -> float:
         if path is not None:
-            state = {name: getattr(self, name) for name in ("sweeps", "goal")} | {
-                "settings": settings,
+            share = {
                 "state": tuple(self.state),
                 "fingerprint": self._fingerprint(self.state.x),
                 "random": self.stream.get_state(),
                 "moves": [move.memory for move in self.moves],
                 "tally": self.tally.memory,
             }
-            checkpoints.write(path, KIND, state)
+            shares = self.processes.collect(share)
+            state = {
+                "sweeps": self.sweeps,
+                "goal": self.goal,
+                "settings": settings,
+                "shares": shares,
+            }
+            self.processes.from_first(lambda: checkpoints.write(path, KIND, state))
         return self.work
 
     def _fingerprint(self, x: torch.Tensor) -> torch.Tensor:
@@ -136,16 +151,16 @@ class Run:
                 raise CheckpointError(
                     f"{path} was made with {name}={before}. Use another `checkpoint_dir`"
                 )
-        device = self.action.model.device
-        moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), stored)
-        state, before = State(*moved["state"]), stored["fingerprint"]
+        device, share = self.action.model.device, stored["shares"][self.processes.rank]
+        moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), share)
+        state, before = State(*moved["state"]), share["fingerprint"]
         own = self._fingerprint(state.x) if state.x.shape == self.state.x.shape else before[:0]
         if own.shape != before.shape or not torch.allclose(own, before, rtol=1e-5, atol=0):
             raise CheckpointError(
                 f"{path} was made for another problem. Use another `checkpoint_dir`"
             )
         self.state, self.sweeps, self.goal = state, stored["sweeps"], stored["goal"]
-        self.stream.set_state(stored["random"])
+        self.stream.set_state(share["random"])
         self.tally.memory = moved["tally"]
         for move, memory in zip(self.moves, moved["moves"], strict=True):
             move.memory = memory

@@ -1,5 +1,6 @@
 """What a run keeps of its draws, without storing every path."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torch_pathint.mcmc.action import Action
 from torch_pathint.numerics.convergence import effective_size, r_hat
+from torch_pathint.numerics.processes import Processes
 
 Observable = Callable[[Tensor], Tensor]
 _KEPT_NUMBERS = 2**24
@@ -86,6 +88,25 @@ class Tally:
         for name, function in self.observables.items():
             memory["observed"][name].append(_checked(name, function(x), x))
         memory["count"] += 1
+
+    def joined(self, processes: Processes) -> "Tally":
+        """The tally of all processes' chains."""
+        if processes.size == 1:
+            return self
+
+        def merged(rows: list[Tensor], axis: int = 1) -> list[Tensor]:
+            every = processes.stack(torch.stack(rows))
+            return list(every.movedim(0, axis).flatten(axis, axis + 1))
+
+        whole, own = copy.copy(self), self.memory
+        shift = processes.stack(own["shift"])[0]
+        moved = (own["shift"] - shift).double()
+        squares = own["squares"] + moved * (2 * own["sums"] + len(self) * moved)
+        sums, squares = merged([own["sums"] + len(self) * moved, squares], 2)
+        whole.memory = own | {"shift": shift, "sums": sums, "squares": squares}
+        whole.memory |= {"kept": merged(own["kept"], 2), "watched": merged(own["watched"])}
+        whole.memory["observed"] = {name: merged(rows) for name, rows in own["observed"].items()}
+        return whole
 
     def estimates(self) -> tuple[Estimate, dict[str, Estimate]]:
         """For the watched numbers, and for each observable."""

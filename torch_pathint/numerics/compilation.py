@@ -14,9 +14,11 @@ _MODELS_PER_PROCESS = 256
 
 @functools.cache
 def _compiled(
-    function: Callable[..., Any], derivatives: bool, fuse: bool, static: bool
+    function: Callable[..., Any], derivatives: bool, fuse: bool, static: bool, graphs: bool
 ) -> Callable[..., Any]:
     options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
+    if graphs:
+        options["triton.cudagraphs"] = True
     if fuse:
         from torch_pathint.numerics.columns import SplitColumns  # imports the compiler
 
@@ -55,6 +57,7 @@ class Kernel:
     With `derivatives` it may call `torch.autograd.grad`. Then, or with `static`, each size
     compiles anew.
     With `fuse`, the `torch.stack` that ends most drifts is merged into the loops around it.
+    With `graphs`, CUDA replays the whole call as one graph; that is for calls without gradients.
     """
 
     def __init__(
@@ -64,14 +67,19 @@ class Kernel:
         derivatives: bool = False,
         fuse: bool = False,
         static: bool = False,
+        graphs: bool = False,
     ) -> None:
-        self.function, self.options = function, (derivatives, fuse, static or derivatives)
-        self.compiled = compile
+        self.function, self.options = function, (derivatives, fuse, static or derivatives, graphs)
+        self.compiled, self.graphs = compile, graphs
 
     def __call__(self, *args: Any) -> Any:
         if self.compiled:
             try:
-                return _compiled(self.function, *self.options)(*args)
+                compiled = _compiled(self.function, *self.options)
+                if not self.graphs:
+                    return compiled(*args)
+                torch.compiler.cudagraph_mark_step_begin()
+                return tuple(part.clone() for part in compiled(*args))  # a replay overwrites them
             except (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,

@@ -60,7 +60,7 @@ class Particles(Method):
             raise ValueError(f"`threshold` must be a fraction from 0 to 1, not {self.threshold!r}")
 
     def run(self, model: Model, settings: Settings) -> Posterior:
-        seed = resolve_seed(settings.seed)
+        seed, processes = resolve_seed(settings.seed), settings.processes
         model.require_density("`Particles`")
         model.remember()
 
@@ -70,17 +70,17 @@ class Particles(Method):
             with torch.no_grad():
                 return chain, None if plan is None else plan.guide(chain)
 
-        def attempt(
-            plan: Plan | None, dt: float, n: int, seed: int = seed, keep: bool = False
-        ) -> smc.Run:
+        def own_share(plan: Plan | None, dt: float, n: int, seed: int, keep: bool) -> smc.Run:
             chain, guide = prepare(plan, dt)
-            rollout = Rollout(chain, n, seed, settings.compile, guide)
-            return smc.run(
-                rollout,
-                self.threshold,
-                keep or _history(rollout) <= _KEPT_NUMBERS,
-                settings.progress,
-            )
+            share = processes.share(n, least=2), processes.seed(seed)
+            rollout = Rollout(chain, *share, settings.compile, guide)
+            keep = keep or _history(rollout) <= _KEPT_NUMBERS
+            return smc.run(rollout, self.threshold, keep, settings.progress)
+
+        def attempt(plan: Plan | None, dt: float, n: int, seed: int = seed) -> smc.Run:
+            with processes.together():
+                run = own_share(plan, dt, n, seed, False)
+            return run.joined(processes)
 
         fixed, bias = self.n is not None and settings.dt is not None, torch.zeros(())
         with torch.no_grad():
@@ -92,7 +92,7 @@ class Particles(Method):
             dt, n = settings.dt or 0.0, self.n or 0
             if not fixed:
                 run, bias = refine(functools.partial(attempt, plan), model, self.n, hint, settings)
-                dt, n = run.rollout.chain.dt, run.rollout.n
+                dt, n = run.rollout.chain.dt, run.n
         if fixed or model.differentiable:
             run = attempt(plan, dt, n)
         rollout, error = run.rollout, (run.variance + bias.square()).sqrt().to(model.dtype)
@@ -104,7 +104,7 @@ class Particles(Method):
             model.require_unchanged()
             fewer = min(n, max(_FEWEST, n * _HISTORY_NUMBERS // _history(rollout)))
             check_size("The history", _history(rollout) * fewer // n, "Ask for fewer `times`.")
-            return attempt(wanted, dt, fewer, keep=True)
+            return own_share(wanted, dt, fewer, seed, True)
 
         def unguided() -> smc.Run | None:
             try:
@@ -149,7 +149,7 @@ def _trouble(run: smc.Run, error: Tensor, tol: float) -> str | None:
     if not run.reliable.all():
         return (
             f"The error bar cannot be trusted: the weight fell on {run.least_ess.min():.3g} of "
-            f"{run.rollout.n} particles, with Pareto k = {run.pareto_k.max():.2f}. Use more, or a "
+            f"{run.n} particles, with Pareto k = {run.pareto_k.max():.2f}. Use more, or a "
             "better `guide`"
         )
     if (error > tol).any():

@@ -34,9 +34,10 @@ def refine(
     moments, stands clear of the noise and matters, the step shrinks. Otherwise n grows. `hint` is a
     step at which the guide is known to work.
     """
-    tol, size = settings.tol, model.origin.numel()
+    tol, processes = settings.tol, settings.processes
+    size = model.origin.numel() / processes.size  # for each particle, in one process
     fewest = given or max(
-        256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), MAX_STATE // (4 * size))
+        256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), int(MAX_STATE / (4 * size)))
     )
     n = fewest if given or hint is None else min(fewest, EXPLORING)
     coarse_dt = settings.dt or hint or model.schedule.first_step(FIRST_STEPS)
@@ -49,7 +50,7 @@ def refine(
         may_shrink = compare and model.span / dt < MAX_STEPS
         may_shrink = may_shrink and (spare >= 4 or (not given and n > EXPLORING))
         try:
-            if compare and (coarse is None or (coarse.rollout.n < n and _noisy(coarse, tol))):
+            if compare and (coarse is None or (coarse.n < n and _noisy(coarse, tol))):
                 coarse = attempt(coarse_dt, n)
             fine = attempt(dt, n)
         except DivergenceError:
@@ -64,7 +65,7 @@ def refine(
             continue
         bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
         bias = bias * (not model.exact_steps)  # such runs were compared for their variance alone
-        if coarse is not None and may_shrink and _too_coarse(coarse, fine, ratio, tol):
+        if coarse and may_shrink and all(processes.collect(_too_coarse(coarse, fine, ratio, tol))):
             coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
             continue
         excess = float(((fine.variance + bias.square()) / tol**2).max())
@@ -135,6 +136,7 @@ def _moment_shift(coarse: Run, fine: Run) -> tuple[Tensor, Tensor]:
     before, after = moments(coarse), moments(fine)
     scale = after[1] + 0.1 * after[0].abs() + torch.finfo(after.dtype).tiny
     noise = (1 / coarse.least_ess + 1 / fine.least_ess + coarse.variance + fine.variance).sqrt()
+    noise = noise * math.sqrt(fine.n / fine.rollout.n)  # the moments are of one process's share
     return (before - after) / scale, 2 * noise[..., None] * after[1] / scale
 
 

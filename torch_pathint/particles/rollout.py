@@ -23,6 +23,8 @@ from torch_pathint.reporting.progress import progress_bar
 
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
 CHECKPOINT_FROM = 10**7  # likewise; from here on gradients recompute steps in place of storing them
+_LONG = 2048  # steps, from which they do so whatever the size
+_GRAPH_UP_TO = 2**20  # numbers in one state, below which launching CUDA kernels is the cost
 UNROLL = 8  # steps per compiled call, over which a state stays in registers
 _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
 
@@ -69,8 +71,10 @@ class Rollout:
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
         self.noise: Noise = source(derive_seed(seed, 0), shape, model.origin)
-        self.kernel = Kernel(advance, compile, fuse=True)
-        self.checkpoints = work >= CHECKPOINT_FROM and model.differentiable
+        graphs = model.origin.is_cuda and self.size <= _GRAPH_UP_TO and not model.differentiable
+        self.kernel = Kernel(advance, compile, fuse=True, graphs=graphs)
+        self.long = work >= CHECKPOINT_FROM or self.grid.steps >= _LONG
+        self.checkpoints = self.long and model.differentiable
         self.score = None
         if scored and model.differentiable and (score := Score(chain)).needed:
             self.score = score
@@ -116,7 +120,7 @@ class Rollout:
             return x, log_weights
         if self.checkpoints and last - first > 1 and torch.is_grad_enabled():
             moved, weighed = checkpoint(
-                self._run,
+                self.move,
                 x,
                 log_weights,
                 first,
@@ -125,13 +129,14 @@ class Rollout:
                 preserve_rng_state=False,
             )
         else:
-            moved, weighed = self._run(x, log_weights, first, last)
+            moved, weighed = self.move(x, log_weights, first, last)
         if not (moved.sum() * 0 + weighed.max() < math.inf):  # NaN persists, so one test will do
             times = self.chain.times[first:last]
             explain(self.chain, times, x, lambda k, state: self._steered(first + k, state)[0])
         return moved, weighed
 
-    def _run(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
+    def move(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """The same with no check, and so with no wait for the device."""
         while first < last:
             unrolled = self.kernel.compiled and not self.score and last - first >= UNROLL
             steps = UNROLL if unrolled else 1

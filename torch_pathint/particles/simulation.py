@@ -13,6 +13,7 @@ from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import check_size, count
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
+from torch_pathint.numerics.processes import Processes
 from torch_pathint.particles.rollout import Rollout
 
 
@@ -40,12 +41,14 @@ def simulate(
     record: Callable[..., Tensor] | None = None,
     compile: bool | None = None,
     progress: bool | None = None,
+    distributed: bool = False,
 ) -> Simulation:
     """Simulate `n` paths for each batch member, in steps of at most `dt`.
 
     A path carries the log-weight -integral V dt - terminal + sum log p(y | x). With `annihilate`,
     V instead kills it with probability 1 - exp(-V dt) in each step (Wiegerinck and Kappen's
-    eq. 1), and its log-weight is -inf from then on. The other options are those of `solve`.
+    eq. 1), and its log-weight is -inf from then on. The other options are those of `solve`. With
+    `distributed`, each process gets its own share of the paths, and log Z is that of them all.
 
     >>> problem = Problem(None, 1.0, [3.0], (0, 1), potential=lambda t, x: x[..., 0] ** 2 / 2)
     >>> run = simulate(problem, 1000, dt=0.01, times=[0.5, 1.0], seed=0)
@@ -57,20 +60,28 @@ def simulate(
     dt, n, seed = model.schedule.step_length(dt), count("n", n), resolve_seed(seed)
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")
+    processes = Processes.of(distributed)
+    n, seed, progress = (
+        processes.share(n),
+        processes.seed(seed),
+        processes.only_first(progress, False),
+    )
     rollout = Rollout(Chain(model, dt, scheme), n, seed, compile)
     remedy = "Ask for fewer `times` or particles, or `record` only what you need."
     check_size("The stored states", rollout.stored, remedy)
 
     # A score takes the gradient out of the paths, so it gets a run of its own, for log Z alone.
     score, rollout.score = rollout.score, None
-    run = _run(rollout, annihilate, progress)
+    run = _run(rollout, annihilate, progress, processes)
     if score is None or not (model.weights or model.likelihood):
         return run
     scored = Rollout(rollout.chain, n, seed, compile)
-    return replace(run, log_z=score.guard(_run(scored, annihilate, progress).log_z))
+    return replace(run, log_z=score.guard(_run(scored, annihilate, progress, processes).log_z))
 
 
-def _run(rollout: Rollout, annihilate: bool, progress: bool | None) -> Simulation:
+def _run(
+    rollout: Rollout, annihilate: bool, progress: bool | None, processes: Processes
+) -> Simulation:
     n, seed, nodes = rollout.n, rollout.seed, rollout.grid.nodes(rollout.times).tolist()
     x, running = rollout.start()  # the potential's share of the log-weights
     pointwise = torch.zeros_like(running)  # that of the observations and the terminal cost
@@ -98,6 +109,11 @@ def _run(rollout: Rollout, annihilate: bool, progress: bool | None) -> Simulatio
     if annihilate:  # a count has no gradient, but the weights estimate the same Z
         smooth = (running + pointwise).logsumexp(0)
         log_z = log_z.detach() + (smooth - smooth.detach()).nan_to_num()
-    error = (final.detach().softmax(0) - 1 / n).square().sum(0).sqrt().nan_to_num(math.inf)
+    variance = (final.detach().softmax(0) - 1 / n).square().sum(0)
+    if processes.size > 1:
+        log_z, shares = processes.log_mean(log_z)
+        within = shares**2 * processes.stack(variance.nan_to_num(0))
+        variance = (within + (shares - 1 / processes.size) ** 2 / n).sum(0)
+    error = variance.sqrt().nan_to_num(math.inf)
     paths, weights = map(torch.stack, zip(*(kept[node] for node in nodes), strict=True))
     return Simulation(rollout.times, paths, weights, log_z, error, rollout.kernel.compiled)

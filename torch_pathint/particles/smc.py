@@ -1,7 +1,7 @@
 """One run of sequential Monte Carlo."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_pathint.errors import ExtinctionError
 from torch_pathint.numerics.noise import derive_seed, generator
+from torch_pathint.numerics.processes import Processes
 from torch_pathint.numerics.resampling import Ancestry, identity, pareto_k, systematic, take
 from torch_pathint.particles.rollout import UNROLL, Rollout
 
@@ -41,6 +42,7 @@ class Run:
     variance: Tensor  # of log_z
     least_ess: Tensor
     worst_weights: Tensor  # those that gave it
+    n: int  # more than the rollout's, if several processes have a share
     resamplings: int = 0
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # always holds the last node
     history: dict[int, Resampling] = field(default_factory=dict)
@@ -60,6 +62,18 @@ class Run:
         heavy = (self.pareto_k > 0.7) & (self.least_ess < n / 10)
         return (self.least_ess >= min(50, n / 4)) & (self.variance < 1) & ~heavy & self.complete
 
+    def joined(self, processes: Processes) -> "Run":
+        """With the figures of all processes' independent runs. The history stays this one's."""
+        if processes.size == 1:
+            return self
+        log_z, shares = processes.log_mean(self.log_z)
+        own = torch.stack([self.variance, self.least_ess, self.pareto_k, self.reliable])
+        variance, ess, pareto, reliable = processes.stack(own).unbind(1)
+        whole = replace(self, log_z=log_z, n=self.n * processes.size)
+        whole.variance, whole.least_ess = (shares**2 * variance).sum(0), ess.sum(0)
+        whole.pareto_k, whole.reliable = pareto.amax(0), reliable.bool().all(0)
+        return whole
+
 
 def run(rollout: Rollout, threshold: float, keep: bool, progress: bool | None) -> Run:
     """Resample whenever the effective sample size falls below `threshold` times n.
@@ -70,13 +84,14 @@ def run(rollout: Rollout, threshold: float, keep: bool, progress: bool | None) -
     outputs = grid.nodes(rollout.times).tolist()
     kept = {grid.steps, *(outputs if keep else ())}
     stride = min(UNROLL, 2 ** int(math.log2(max(1, grid.steps // 16))))
+    stride *= max(1, math.isqrt(grid.steps) // 32)  # a gradient keeps a state for each check
     running = range(stride, grid.steps, stride) if model.potential or guide else ()
     checks = {*rollout.chain.rows, *running, grid.steps}
     stream = generator(derive_seed(rollout.seed, 2), model.device)
 
     x, log_weights = rollout.start()
     ancestry, zero = Ancestry(log_weights), log_weights.new_zeros(model.batch, dtype=torch.float64)
-    result = Run(rollout, keep, zero, zero, zero + n, torch.ones_like(log_weights))
+    result = Run(rollout, keep, zero, zero, zero + n, torch.ones_like(log_weights), n)
     for first, last in rollout.legs({*checks, *outputs}, progress):
         x, log_weights = rollout.advance(x, log_weights, first, last)
         if (weight := rollout.weights_at(last, x)) is not None:

@@ -31,6 +31,11 @@ def write(path: Path, kind: str, state: dict[str, Any]) -> None:
         draft.replace(path)
 
 
+def read_any(path: Path | None, kind: str) -> dict[str, Any] | None:
+    """The state, if there is a file."""
+    return read(path, kind) if path and path.exists() else None
+
+
 def read(path: Path, kind: str) -> dict[str, Any]:
     """The state, on the CPU. Nothing in the file is executed."""
     with path.open("rb") as file:
