@@ -25,6 +25,8 @@ bench: .venv/bench .venv/particles
 	$(BIN)/python -m experiments.benchmarks.training
 	$(BIN)/python -m experiments.benchmarks.mcmc
 	$(BIN)/python -m experiments.benchmarks.kalman
+	$(BIN)/python -m experiments.benchmarks.features
+	$(BIN)/python -m experiments.benchmarks.processes
 	$(BIN)/python -m experiments.large_simulation
 
 # Installs the package and one extra, at the tested versions.

@@ -141,6 +141,30 @@ def test_what_the_data_leave_open_has_no_error_bar():
     assert fit.stderr["sigma"] == near(JUMPS.std(correction=0) / 80**0.5, rel=0.01)
 
 
+@pytest.mark.parametrize(("guess", "scale"), [((10, 0.1, 1), 1), ((1, 1, 1), 1000)])
+def test_a_plateau_is_not_taken_for_the_optimum(guess, scale):
+    process = tp.Problem(lambda t, x: -0.2 * x, 1.0, vector(0.0), (0, 100))
+    path = tp.simulate(process, 1, dt=0.1, times=range(1, 101), seed=0).paths.flatten()
+    values = scale * (path.numpy() + np.random.default_rng(0).normal(0, 0.7, 100))
+
+    def build(rate, sigma, error):
+        seen = tp.Observations(range(1, 101), values, std=error)
+        return process.replace(drift=lambda t, x: -rate * x, diffusion=sigma, observations=seen)
+
+    names = "rate", "sigma", "error"
+    starts = (dict(zip(names, g, strict=True)) for g in (guess, (0.2, scale, 0.7 * scale)))
+    far, close = (tp.fit(build, start, positive=names) for start in starts)
+    assert far.log_z == near(close.log_z, abs=0.01)
+
+
+@pytest.mark.parametrize("guess", [0.0, 1e-3])
+def test_errors_far_larger_than_the_guess(guess):
+    problem = known.watched([1.0], [300.0], std=100.0).replace(diffusion=100.0)
+    fit = tp.fit(lambda mu: problem.replace(start=mu[None]), {"mu": guess})
+    assert [fit.params["mu"], fit.stderr["mu"]] == near([300, 141.42], rel=0.01)
+    assert fit.sample(80, paths=1, seed=0).params["mu"].std == near(141.42, rel=0.2)
+
+
 def test_failure_to_converge_is_said():
     with pytest.raises(tp.ConvergenceError, match="has not converged after 1 steps"):
         tp.fit(walk, GUESS, max_steps=1)
@@ -176,7 +200,7 @@ def test_logs_and_resumes(tmp_path):
     assert [event.step for event in events.Scalars("loss")] == list(range(1, fit.steps + 1))
     assert events.Scalars("params/mu")[-1].value == near(JUMPS.mean(), abs=0.02)
     with pytest.raises(tp.CheckpointError, match="other parameters"):
-        tp.fit(lambda mu: walk(mu, 1.0), {"mu": 0.0}, **folders)
+        tp.fit(walk, dict(reversed(GUESS.items())), **folders)
 
 
 def test_new_values_do_not_recompile():

@@ -177,3 +177,38 @@ def test_simulated_paths_keep_their_gradient_beside_a_wall():
     run = tp.simulate(problem, 20_000, dt=0.1, seed=0)
     assert torch.autograd.grad(run.paths[-1].mean(), start)[0] == pytest.approx(1)
     assert torch.autograd.grad(run.log_z, start)[0] == pytest.approx(0.797885, abs=0.03)
+
+
+LONG_JOBS = {
+    "simulate": lambda task, **options: tp.simulate(task.problem, 8, **options).log_z,
+    "Particles": lambda task, **o: tp.solve(task.problem, tp.Particles(64, None, 1), **o).log_z,
+    "evaluate": lambda task, **options: tp.evaluate(task, task.drift, 8, **options).cost,
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch_pathint.ReliabilityWarning")
+@pytest.mark.parametrize("job", LONG_JOBS.values(), ids=LONG_JOBS)
+def test_long_jobs_keep_a_short_graph_and_the_same_gradient(job, monkeypatch):
+    root, late = torch.tensor([0.5, 0.7], dtype=torch.float64, requires_grad=True), torch.ones(())
+    rate, sigma = root.exp()
+    late.requires_grad_()
+
+    def drift(t, x):
+        return -rate * x.tanh() + (late if 0.503 < t < 0.506 else 0)
+
+    rest = {"state_cost": lambda t, x: x**2, "start": root[:1], "t_span": (0, 1)}
+    task = tp.ControlProblem(drift, sigma.view(1, 1), **rest)
+
+    def measured(steps, long):
+        for module in (tp.numerics.recomputation, tp.particles.rollout):
+            monkeypatch.setattr(module, "LONG", long)
+        value = job(task, dt=1 / steps, times=[1], scheme="euler", seed=0)
+        nodes, frontier = set(), {value.grad_fn}
+        while frontier := {up for n in frontier for up, _ in n.next_functions if up} - nodes:
+            nodes |= frontier
+        slopes = torch.autograd.grad(value, [root, rate, late], retain_graph=True)
+        return len(nodes), torch.hstack(slopes)
+
+    (whole, wanted), (kept, found) = measured(1024, 10**9), measured(1024, 1)
+    assert torch.allclose(found, wanted, rtol=1e-5) and kept < whole / 4
+    assert measured(4096, 1)[0] < max(2.3 * kept, 2 * 4096**0.5)

@@ -172,3 +172,10 @@ def test_an_interrupted_run_resumes_to_the_same_draws(tmp_path, monkeypatch, ker
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError, tp.ExtinctionError), match=message):
         call()
+
+
+def test_the_checkpoint_of_a_mirror_image_is_refused(tmp_path):
+    method = tp.PathMCMC(draws=150, checkpoint_dir=tmp_path)
+    tp.solve(known.watched([1.0], [2.0], std=0), method, dt=0.1, seed=0)
+    with pytest.raises(tp.CheckpointError, match="another problem"):
+        tp.solve(known.watched([1.0], [-2.0], std=0), method, dt=0.1, seed=0)

@@ -43,6 +43,12 @@ def test_residuals_keep_the_rows_as_given():
     )
 
 
+def test_residuals_at_large_times():
+    seen = tp.Observations(1.7e9 + np.array([0, 0.0625]), [0.0, 1.0], std=1.0)
+    found = tp.residuals(tp.Problem(None, 4.0, vector(0.0), observations=seen))
+    assert found.flatten().tolist() == pytest.approx([0, 0.5**0.5], abs=1e-4)
+
+
 def test_residuals_of_a_map_with_an_operator():
     seen = tp.Observations([1, 2], [6.0, 0.0], std=0, operator=lambda t, x: 2 * x)
     problem = tp.Problem.from_step(lambda t, x: x / 2, 1.0, vector(4.0), (0, 2), observations=seen)
@@ -79,6 +85,13 @@ def test_online_follows_the_batch_filter(method):
     online, post = fed(problem, method, std=0.3), tp.solve(problem, method, seed=0)
     found = [online.log_z.item(), online.mean.item(), online.std.item()]
     assert found == near([post.log_z, post.mean[-1, 0], post.std[-1, 0]], abs=0.04)
+
+
+def test_an_empty_first_update_does_not_settle_the_method():
+    errors = {"std": 0.2, "operator": lambda t, x: x**2}
+    online = tp.OnlineFilter(known.brownian(), seed=0, **errors).update(0.5).update(1.0, 1.0)
+    exact = tp.solve(known.watched([1.0], [1.0], **errors))
+    assert abs(online.log_z - exact.log_z) < 4 * online.log_z_error
 
 
 def test_online_memory_is_constant():
@@ -131,6 +144,8 @@ def test_a_change_of_the_clocks_is_no_gap():
     days = pd.date_range("2021-03-27", periods=3, tz="Europe/Amsterdam")
     seen = tp.Observations.from_frame(pd.Series([1, 2, 3], days), unit="1h", std=1)
     assert seen.times.tolist() == [0, 24, 47]
+    problem = tp.coloured_noise(tp.Problem(None, 1.0, [0.0], observations=seen), 1.0)
+    assert tp.predict(problem, ["2021-03-30"], draws=2).times.tolist() == [71]
 
 
 def test_ambiguous_frames_are_refused():

@@ -149,10 +149,7 @@ def main():
         table(["NUTS", "default", "default, `compile=True`"], [[nuts(2500, 2), *found]])
     if "kernels" in args.parts:
         builds = observed_well, observed_lattice, hopping_sites
-        rows = [
-            [name, *(ours(b, kernel, args.seconds) for b in builds)]
-            for name, kernel in KERNELS.items()
-        ]
+        rows = ([name, *(ours(b, k, args.seconds) for b in builds)] for name, k in KERNELS.items())
         table(["kernel", "observed well", "observed lattice", "hopping sites"], rows)
 
 

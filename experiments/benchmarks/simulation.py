@@ -1,6 +1,7 @@
 """Euler-Maruyama in float32, against JAX, Diffrax and torchsde.
 
 python -m experiments.benchmarks.simulation
+python -m experiments.benchmarks.simulation --device cuda --particles 10000000  # needs jax[cuda]
 """
 
 import argparse
@@ -36,14 +37,14 @@ def ours(n, steps, drift, potential, sigma, start, tf):
     problem = tp.Problem(
         lambda t, x: torch.stack(drift(*x.unbind(-1)), -1),
         sigma,
-        start,
+        torch.tensor(start, device=DEVICE),
         (0, tf),
         potential=potential and (lambda t, x: potential(*x.unbind(-1))),
     )
 
     def run():
         found = tp.simulate(problem, n, dt=tf / steps, times=[tf], scheme="euler", seed=0)
-        return found.log_z if potential else found.paths[0, :, 0].mean()
+        return float(found.log_z if potential else found.paths[0, :, 0].mean())
 
     return run
 
@@ -94,6 +95,7 @@ def diffrax_euler(n, steps, drift, potential, sigma, start, tf):
 
 def torchsde_euler(n, steps, drift, potential, sigma, start, tf):
     d, extra = len(start), [0.0] if potential else []  # the integral of V is one more coordinate
+    amplitude = torch.tensor([sigma] * d + extra, device=DEVICE)
 
     class Model:
         noise_type, sde_type = "diagonal", "ito"
@@ -103,13 +105,13 @@ def torchsde_euler(n, steps, drift, potential, sigma, start, tf):
             return torch.stack(drift(*x) + ([potential(*x)] if potential else []), -1)
 
         def g(self, t, y):
-            return torch.tensor([sigma] * d + extra).expand_as(y)
+            return amplitude.expand_as(y)
 
     def run():
-        y0, ends = torch.tensor(start + extra).repeat(n, 1), torch.tensor([0, tf])
-        path = torchsde.BrownianInterval(0.0, tf, y0.shape, dt=tf / steps, entropy=0)
+        y0, ends = amplitude.new_tensor(start + extra).repeat(n, 1), amplitude.new_tensor([0, tf])
+        path = torchsde.BrownianInterval(0.0, tf, y0.shape, device=DEVICE, dt=tf / steps, entropy=0)
         y = torchsde.sdeint(Model(), y0, ends, path, method="euler", dt=tf / steps)[-1]
-        return (-y[:, d]).exp().mean().log() if potential else y[:, 0].mean()
+        return float((-y[:, d]).exp().mean().log() if potential else y[:, 0].mean())
 
     return run
 
@@ -118,7 +120,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--particles", type=int, default=100_000)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
+    DEVICE = args.device
+    jax.config.update("jax_default_device", jax.devices(DEVICE)[0])
     libraries = {
         "torch_pathint": ours,
         "JAX scan": jax_scan,

@@ -1,5 +1,6 @@
 """Timing that all benchmarks share."""
 
+import itertools
 import time
 
 
@@ -16,11 +17,13 @@ def race(contenders, rounds=5):
             begin = time.perf_counter()
             results[name] = function()
             times[name].append(time.perf_counter() - begin)
-    return {name: (spent[0], min(spent[1:]), results[name]) for name, spent in times.items()}
+    return {
+        name: (spent[0], min(spent[1:] or spent), results[name]) for name, spent in times.items()
+    }
 
 
 def table(header, rows):
     """Print a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print(flush=True)

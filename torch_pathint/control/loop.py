@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torch_pathint.chain import Chain
 from torch_pathint.control.task import ControlProblem, Policy, checked_control
 from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import dot
-from torch_pathint.numerics.noise import MergedNoise, global_seed
+from torch_pathint.numerics.noise import MergedNoise, derive_seed, global_seed
+from torch_pathint.numerics.recomputation import recomputed
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.rollout import Rollout
@@ -163,32 +163,37 @@ class ClosedLoop:
         if grouped and self.model.start.random:
             x, score = (v[: n // GROUP].repeat_interleave(GROUP, 0) for v in (x, score))
 
-        def leg(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
+        def leg(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
+            """The last state, the gain and the martingale; then x, u and z of each kept step."""
             (gain, martingale), kept = sums, []
             for k in range(first, last):
                 before = x
                 x, gain = (rollout.advance if guide.careful else rollout.move)(x, gain, k, k + 1)
-                martingale = martingale + dot(
-                    guide.shift.detach() if guide.pathwise else guide.shift, guide.z
-                )
-                kept += [(before, guide.u, guide.z)] if keep is None or k in keep else []
-            return x, torch.stack([gain, martingale]), kept
+                shift = guide.shift.detach() if guide.pathwise else guide.shift
+                martingale = martingale + dot(shift, guide.z)
+                kept += [before, guide.u, guide.z] if keep is None or k in keep else []
+            return x, torch.stack([gain, martingale]), *kept
 
-        # A policy with a memory cannot be asked twice.
-        repeatable, sums = not hasattr(policy, "reset"), score.new_zeros(2, *score.shape)
-        kept: list[Any] = []
+        def repeatable(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
+            with global_seed(derive_seed(seed, 3, first), x.device):  # for a random policy
+                return leg(first, last, x, sums)
+
+        remembers = hasattr(policy, "reset")  # and so cannot be asked twice
         large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
-        move: Any = leg
-        if repeatable and large and torch.is_grad_enabled():
-            move = partial(checkpoint, leg, use_reentrant=False)
-        for first, last in itertools.pairwise([*range(0, steps, max(8, math.isqrt(steps))), steps]):
-            guide.careful = not repeatable
-            found = move(first, last, x, sums)
+        sums, kept = score.new_zeros(2, *score.shape), list[Tensor]()
+        for ends in itertools.pairwise([*range(0, steps, max(8, math.isqrt(steps))), steps]):
+            guide.careful, move = remembers, partial(leg, *ends)
+            if large and not remembers and torch.is_grad_enabled():
+                used = self.model.tensors | self._term.traits.tensors
+                found = recomputed(partial(repeatable, *ends), steps, used)(x, sums)
+            else:
+                found = move(x, sums)
             if not (found[0].sum() * 0 + found[1].max() < math.inf):
                 guide.careful = True  # checks each step, to name the cause
-                found = leg(first, last, x, sums)
-            x, sums, kept = found[0], found[1], kept + found[2]
-        (gain, martingale), (xs, us, zs) = sums, zip(*kept, strict=True)
+                found = move(x, sums)
+            x, sums = found[:2]
+            kept += found[2:]
+        (gain, martingale), (xs, us, zs) = sums, (kept[k::3] for k in range(3))
         score = score if guide.pathwise else score + (martingale - martingale.detach())
         if (terminal := rollout.weights_at(steps, x)) is not None:
             gain = gain + terminal

@@ -12,11 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import CheckpointError, ConvergenceError, ReliabilityWarning
+from torch_pathint.errors import (
+    CheckpointError,
+    ConvergenceError,
+    ReliabilityWarning,
+    UnsupportedProblemError,
+)
 from torch_pathint.estimation.objective import FAILURES, Objective, Quick
 from torch_pathint.estimation.parameters import Parameters
 from torch_pathint.estimation.result import Fit
 from torch_pathint.estimation.search import MAX_HESSIAN, Search
+from torch_pathint.mcmc.method import PathMCMC
 from torch_pathint.numerics.arrays import count, one_of
 from torch_pathint.numerics.arrays import positive as above_zero
 from torch_pathint.numerics.derivatives import autograd_available
@@ -78,11 +84,13 @@ def fit(
     one_of("scheme", scheme, (None, "euler", "heun"))
     if not isinstance(method, Method | None):
         raise TypeError(f"`method` must be None or an instance such as `Grid()`, not {method!r}")
+    if isinstance(method, PathMCMC):
+        raise UnsupportedProblemError("`PathMCMC` gives no log Z. Use `method=None`")
     parameters = Parameters(build, start, positive)
     settings = Settings(dt, scheme, above_zero("tol", tol), resolve_seed(seed), compile, progress)
     objective = Objective(parameters, method or Quick(), settings, log_prior)
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
-    shapes = {name: list(value.shape) for name, value in parameters.first.items()}
+    shapes = [(name, list(value.shape)) for name, value in parameters.first.items()]
     u, steps = _resumed(path, parameters, shapes)
     rough = replace(objective, settings=replace(settings, tol=max(tol, _ROUGH_TOL)))
     rough.hold(u)
@@ -108,7 +116,7 @@ def fit(
         objective.hold(search.u)
         exact = _exact(objective, search.u) if check and objective.approximate else None
         free = method is None and converged
-        if exact and free and search.excess(exact(search.u)[1]) > max(0.01, 0.1 * exact.sampled):
+        if exact and free and search.moved_by(exact):
             search.objective, search.pairs = exact, []
             converged = search.minimise()
             exact.hold(search.u)
@@ -125,7 +133,9 @@ def _resumed(path: Path | None, parameters: Parameters, shapes: Any) -> tuple[Te
     if (stored := checkpoints.read_any(path, KIND)) is None:
         return torch.zeros_like(parameters.origin), 0
     if stored["shapes"] != shapes or (stored["values"][parameters.positive] <= 0).any():
-        raise CheckpointError(f"{path} has other parameters. Use another `checkpoint_dir`")
+        raise CheckpointError(
+            f"{path} has other parameters, or another order. Use another `checkpoint_dir`"
+        )
     return parameters.unconstrained(stored["values"]), stored["steps"]
 
 

@@ -67,7 +67,7 @@ def sample_jointly(
     )
     parameters, seed = objective.parameters, resolve_seed(seed)
     try:
-        u, acceptance = _chains(objective, search.u, search.cov, draws, chains, seed)
+        u, acceptance = _chains(objective, search.u, _first_spread(search), draws, chains, seed)
         picked = u.transpose(0, 1).flatten(0, 1)[
             torch.linspace(0, draws * chains - 1, paths).long()
         ]
@@ -88,16 +88,24 @@ def sample_jointly(
     return JointSample(params, outputs[which], drawn[which], path_params, acceptance, not trouble)
 
 
+def _first_spread(search: Search) -> Tensor:
+    """The Hessian's, cut back for logarithms and for what it leaves open."""
+    assert search.cov is not None and search.loose is not None
+    spread, cut = (
+        torch.linalg.cholesky(search.cov),
+        search.objective.parameters.positive | search.loose,
+    )
+    return spread / torch.where(cut, spread.norm(dim=1).clamp(min=1), 1)[:, None]
+
+
 def _chains(
-    objective: Objective, centre: Tensor, cov: Tensor, draws: int, chains: int, seed: int
+    objective: Objective, centre: Tensor, spread: Tensor, draws: int, chains: int, seed: int
 ) -> tuple[Tensor, float]:
     """Draws `(draws, chains, n)`. Two proposals in three are independent, and one is a short step.
 
     Both take their shape from the Hessian at first, and then from the draws of the warm-up.
     """
     stream, n, warmup = generator(seed, centre.device), len(centre), max(30, draws // 4)
-    spread = torch.linalg.cholesky(cov)
-    spread = spread / spread.norm(dim=1, keepdim=True).clamp(min=1)
 
     def normal(*shape: int) -> Tensor:
         return centre.new_empty(shape).normal_(generator=stream)

@@ -54,13 +54,10 @@ class Objective:
     def solve(self, u: Tensor, times: list[Any] | None = None) -> list[Posterior]:
         problems = listed(self.parameters.load(u)[1])
         models = map(Model, problems, times or [None] * len(problems))
-        posts = [
+        return [
             self.method.run(model, replace(self._settings(k), dt=self.step(model)))
             for k, model in enumerate(models)
         ]
-        if any(post.log_z is None for post in posts):
-            raise UnsupportedProblemError(f"`{self.method}` gives no log Z. Use `method=None`")
-        return posts
 
     def step(self, model: Model) -> float | None:
         return model.schedule.step_length(self.settings.dt)
@@ -115,8 +112,8 @@ class Objective:
             return math.inf
 
     @torch.enable_grad()
-    def __call__(self, u: Tensor) -> tuple[float, Tensor]:
-        loss, leaves = self._loss(u, None)
+    def __call__(self, u: Tensor, seed: int | None = None) -> tuple[float, Tensor]:
+        loss, leaves = self._loss(u, seed)
         gradient = self.parameters.gradient(loss, leaves, u)
         if not (loss.isfinite() and gradient.isfinite().all()):
             raise ValueError(

@@ -72,7 +72,7 @@ class OnlineFilter:
         self.method: Method | None = method
         self._post: Posterior | None = None
         self.seed, self.updates = resolve_seed(seed), 0
-        self.t, self._start = model.t_span[0], model.start
+        self.t, self._start, self._linear = model.t_span[0], model.start, model.linear
         self._settings = Settings(model.schedule.step_length(dt), scheme, 0.01, None, False, False)
         self._step = self._settings.dt or resolving_step(model, 0.1)
         self.log_z = torch.zeros_like(model.origin[..., 0], dtype=torch.float64)
@@ -86,18 +86,22 @@ class OnlineFilter:
 
         `errors` replace those of the constructor, this once. A failed update changes nothing.
         """
-        (t,) = as_times("t", t).tolist()
+        t, *more = as_times("t", t).tolist()
+        if more:
+            raise ValueError("`update` takes one time; call it once for each observation")
         if t < self.t:
             raise ValueError(f"`t` = {t:.10g} is before the time reached, {self.t:.10g}")
         model = self._model(t, y, errors)
-        method, settings = self._method(model), replace(self._settings)
+        method, settings = self._method(model), self._settings
         if isinstance(method, Particles | Ensemble):
             settings = replace(settings, dt=self._step, seed=derive_seed(self.seed, self.updates))
         elif model.linear and not model.timed:
             settings = replace(settings, dt=settings.dt or model.span)
         post = method.run(model, settings)
         self._start, self._post, self.t = self._carried(post), post, t
-        self.method, self.updates = _settled(method, post), self.updates + 1
+        self.updates += 1
+        if isinstance(method, MomentClosure):  # later updates use the same wells
+            self.method = replace(method, wells=post.method.wells)  # type: ignore[attr-defined]
         self.log_z, self.reliable = self.log_z + post.log_z, self.reliable & post.reliable
         known = self.log_z_error is not None and post.log_z_error is not None
         self.log_z_error = self.log_z_error.hypot(post.log_z_error.double()) if known else None  # type: ignore[union-attr]
@@ -125,7 +129,8 @@ class OnlineFilter:
         return model
 
     def _method(self, model: Model) -> Method:
-        if self.method is None and Model(self.problem).linear and model.linear:
+        gaussian = self._linear and model.linear and not isinstance(self._start, Cloud)
+        if self.method is None and gaussian:
             return Kalman()
         method = self.method or Particles()
         if isinstance(method, Particles):
@@ -163,10 +168,3 @@ class OnlineFilter:
     def forecast(self, t: Any) -> "OnlineFilter":
         """A copy that has moved on to `t`, with no observation."""
         return copy.copy(self).update(t)
-
-
-def _settled(method: Method, post: Posterior) -> Method | None:
-    """What later updates use: the same wells, and particles once there are any."""
-    if isinstance(method, MomentClosure) and isinstance(post.method, MomentClosure):
-        return replace(method, wells=post.method.wells)
-    return method

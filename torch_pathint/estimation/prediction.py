@@ -48,8 +48,8 @@ def predict(
 ) -> Prediction:
     """The state at `times`, which may lie past the end of `t_span`, given all observations.
 
-    The intervals are quantiles of `draws` paths. New observations get the mean covariance of the
-    errors so far. Other options go to `solve`.
+    `times` may be dates if the observations had them. The intervals are quantiles of `draws` paths.
+    New observations get the mean covariance of the errors so far. Other options go to `solve`.
 
     >>> from torch_pathint import Observations
     >>> problem = Problem(None, 1.0, [0.0], (0, 1), observations=Observations([1], [1.0], std=1.0))
@@ -57,6 +57,8 @@ def predict(
     >>> float(found.mean), round(float(found.std) ** 2, 3)
     (0.5, 2.5)
     """
+    if (clock := getattr(problem.observations, "clock", None)) and clock.reads(times):
+        times = clock(times)
     times, (t0, tf), seed = as_times("times", times), Model(problem).t_span, resolve_seed(seed)
     tail, draws = (1 - fraction("level", level)) / 2, count("draws", draws, least=2)
     if (times > tf).any():
@@ -108,7 +110,7 @@ def residuals(problem: Problem, method: Method | None = None, **options: Any) ->
         parts.append(_forecasts(prior, seen, stops[:1], False, method, options))
     if len(later := stops[first:]):
         gaps = later.diff(prepend=later.new_tensor([t0]))
-        before = later - (model.period or _JUST * gaps)
+        before = (later - (model.period or _JUST * gaps)).minimum(later.nextafter(later - gaps))
         parts.append(_forecasts(problem, seen, before, bool(model.period), method, options))
     mean, variance = (torch.cat(moments)[stop, None] for moments in zip(*parts, strict=True))
     z = (seen.values - mean) / (variance + diagonal(seen.cov(slice(None)))).sqrt()

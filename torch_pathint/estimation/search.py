@@ -4,6 +4,7 @@
 whose settings are held is good only near where they were chosen.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ MAX_HESSIAN = 64  # parameters
 _MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
 _STALL = 10, 0.1  # steps, and the gain over them below which a large model has converged
 _ROUNDS = 6
+_SEEDS = 6
 _FLAT = 1e-5  # an eigenvalue of the Hessian, in units of its diagonal, that counts as zero
 
 
@@ -37,6 +39,18 @@ class Search:
         """What is left to gain, by the present curvature."""
         return float(-gradient @ self._direction(gradient)) / 2
 
+    def moved_by(self, other: Objective) -> bool:
+        """Whether another objective clearly has its optimum elsewhere."""
+        gradient, noise = self._noisy_gradient(other)
+        return self.excess(gradient) > (0.05 + 5 * noise / _SEEDS if other.sampled else 0.01)
+
+    def _noisy_gradient(self, objective: Objective) -> tuple[Tensor, float]:
+        """The mean over some seeds, and the `excess` that chance alone gives one of them."""
+        if not objective.sampled:
+            return objective(self.u)[1], 0.0
+        found = torch.stack([objective(self.u, seed + 1)[1] for seed in range(_SEEDS)])
+        return found.mean(0), sum(map(self.excess, found - found.mean(0))) / (_SEEDS - 1)
+
     @property
     def enough(self) -> float:
         return 0.1 if self.objective.sampled else 1e-3
@@ -50,7 +64,11 @@ class Search:
                 return stopped
             gradient, self.pairs = self.objective(self.u)[1], []
             downhill = self._measure(gradient)
-            if downhill is None and self.excess(gradient) < self.enough:
+            noise = self._noisy_gradient(self.objective)[1] if self.objective.sampled else 0
+            if downhill is None and self.excess(gradient) < self.enough + min(1, 3 * noise):
+                if (leap := self._leap()) is not None:
+                    self.u, self.cov = self.u + leap, None
+                    continue
                 step = self._direction(gradient)
                 if self.objective.parameters.size(step, self.u) < 0.1:
                     self.u = self.u + step
@@ -59,6 +77,21 @@ class Search:
                 break
             self.u = self.u if downhill is None else self.u + 0.1 * downhill
         return False
+
+    def _leap(self) -> Tensor | None:
+        """A better point some powers of ten away: log Z is flat in the log of a tiny parameter."""
+        assert self.cov is not None and self.loose is not None
+        wide = self.objective.parameters.positive & (self.loose | (self.cov.diag() > 4))
+        units = torch.eye(len(self.u), dtype=torch.float64)[wide] * math.log(10)
+        leaps = [power * unit for unit in units for power in range(-4, 7) if power]
+        for a, b in itertools.combinations(units[:4], 2):
+            leaps += [power * (a + sign * b) for power in (-2, -1, 1, 2, 3) for sign in (-1, 1)]
+        value = self.objective.value
+        best = min(leaps, key=lambda leap: value(self.u + leap), default=None)
+        if best is None:
+            return None
+        margin = self.objective.roughness + 0.01 * bool((best < 0).any())  # zero may be the optimum
+        return best if value(self.u + best) < value(self.u) - margin else None
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """The two-loop recursion."""
@@ -118,7 +151,8 @@ class Search:
     def _measure(self, gradient: Tensor) -> Tensor | None:
         """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
         hessian = torch.stack([self._column(k, gradient) for k in range(len(self.u))])
-        scale = hessian.diag().abs().clamp(min=1e-6).rsqrt()
+        least = torch.where(self.objective.parameters.positive, 1e-6, 1e-12 / (1 + self.u**2))
+        scale = hessian.diag().abs().maximum(least).rsqrt()
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
         flat = values < _FLAT
         self.loose = vectors[:, flat].square().sum(1) > 1e-3

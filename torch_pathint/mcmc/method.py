@@ -67,7 +67,7 @@ class PathMCMC(Method):
                 raise TypeError("`kernel` must be None, or instances such as `tp.mcmc.HMC()`")
             object.__setattr__(self, "kernel", kernels)
         for name, least in (("chains", 2), ("draws", 8), ("warmup", 0)):
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None or name == "warmup":
                 object.__setattr__(self, name, count(name, getattr(self, name), least))
         given = self.observables or {}
         if not isinstance(given, Mapping) or not all(map(callable, given.values())):
@@ -129,6 +129,7 @@ class PathMCMC(Method):
             "kernel": repr(kernels),
             "chains": chains,
             "processes": processes.size,
+            "dtype": str(model.dtype),
             "warmup": self.warmup,
             "steps": action.grid.steps,
             "seed": str(seed),

@@ -136,14 +136,18 @@ class Run:
         return self.work
 
     def _fingerprint(self, x: torch.Tensor) -> torch.Tensor:
-        """Sums that change with any function or datum of the problem."""
+        """Sums that change with any function or datum of the problem, and their scales."""
         action, model = self.action, self.action.model
         amplitude = model.diffusion.along(action.clock[:, 0], x)
         parts = [action.residuals(x)[1], action.node_costs(x), amplitude, action.fixed, action.free]
         parts += [action.margin(x)] if model.event else []
         parts += [model.record.along(action.clock[:, 0], x)] if model.record else []
         parts += [function(x) for function in self.tally.observables.values()]
-        return torch.stack([part.double().square().sum() for part in parts]).cpu()
+        flat = [part.double().flatten().cpu() for part in parts]
+        weighted = [part @ (2 + torch.arange(len(part)).double().sin()) for part in flat]
+        return torch.stack(
+            [torch.stack(weighted), torch.stack([part.abs().sum() for part in flat])]
+        )
 
     def resume(self, stored: dict[str, Any], path: Path, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
@@ -155,7 +159,7 @@ class Run:
         moved = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), share)
         state, before = State(*moved["state"]), share["fingerprint"]
         own = self._fingerprint(state.x) if state.x.shape == self.state.x.shape else before[:0]
-        if own.shape != before.shape or not torch.allclose(own, before, rtol=1e-5, atol=0):
+        if own.shape != before.shape or not ((own - before).abs() <= 1e-6 * before[1]).all():
             raise CheckpointError(
                 f"{path} was made for another problem. Use another `checkpoint_dir`"
             )

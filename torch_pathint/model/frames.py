@@ -18,8 +18,17 @@ class Clock:
         """`t` for a date, or for a list of them."""
         if np.ndim(dates) == 0:
             return float(self([dates])[0])
-        kind = pd.DatetimeIndex if isinstance(self.origin, pd.Timestamp) else pd.TimedeltaIndex
-        return np.array((kind(dates) - self.origin) / self.unit)
+        if isinstance(self.origin, pd.Timestamp):
+            dates = pd.DatetimeIndex(dates)
+            dates = dates if dates.tz else dates.tz_localize(self.origin.tz)
+        else:
+            dates = pd.TimedeltaIndex(dates)
+        return np.array((dates - self.origin) / self.unit)
+
+    @staticmethod
+    def reads(times: Any) -> bool:
+        """Whether these are dates or durations, and not yet numbers."""
+        return np.asarray(times).dtype.kind not in "iuf"
 
     def dates(self, times: Any) -> pd.Index:
         """The inverse, for a list of times."""
@@ -35,6 +44,7 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
         values = [name for name in frame.columns if name != time and name not in named]
     table = frame[values if isinstance(values, list) else [values]]
     std = frame[named] if named else std
+    std = std.to_frame() if isinstance(std, pd.Series) and len(std) == len(frame) else std
     stamps = stamps.to_timestamp() if isinstance(stamps, pd.PeriodIndex) else stamps
     if stamps.hasnans:
         raise ValueError("Some rows have no time; drop them with `frame.dropna(subset=...)`")
@@ -52,5 +62,6 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
         origin = pd.Timedelta(origin or 0)
     else:
         origin = stamps.min() if origin is None else pd.Timestamp(origin)
+        origin = origin if origin.tz else origin.tz_localize(stamps.tz)
     clock = Clock(origin, pd.to_timedelta(f"1{unit}" if str(unit).isalpha() else unit))
     return clock(stamps), table, std, clock

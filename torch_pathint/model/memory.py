@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, distributions
+from torch import Tensor, distributions, nn
 from torch.nn.functional import pad
 
 from torch_pathint.model.model import Model
@@ -51,6 +51,7 @@ def memory_kernel(
     tensor([2., 0., 0.])
     """
     model = Model(problem)
+    _require_values(weights=weights)
     d, diffusion, rates = model.dim, model.diffusion, _positive("rates", rates, model)[:, None]
     weights, extra = (
         torch.atleast_1d(as_finite("weights", weights)).to(model.origin),
@@ -73,7 +74,18 @@ def memory_kernel(
     return _widened(model, drift, noise, model.origin.new_zeros(extra))
 
 
+def _require_values(**given: Any) -> None:
+    """These are read once, so a parameter that changed later would be ignored."""
+    for name, value in given.items():
+        if isinstance(value, nn.Parameter):
+            raise TypeError(
+                f"`{name}` is read once here, and cannot be a `Parameter`. Build the problem "
+                "anew from a plain tensor, as the `build` of `fit` does"
+            )
+
+
 def _positive(name: str, given: Any, model: Model) -> Tensor:
+    _require_values(**{name: given})
     values = torch.atleast_1d(as_finite(name, given)).to(model.origin)
     if values.ndim > 1 or not (values > 0).all():
         raise ValueError(f"`{name}` must be a positive number, or a list of them")
@@ -83,8 +95,10 @@ def _positive(name: str, given: Any, model: Model) -> Tensor:
 def _widened(model: Model, drift: Any, noise: Any, spread: Tensor) -> Problem:
     """The problem on the longer state, whose new coordinates start as N(0, spread^2)."""
     problem, d, start, extra = model.problem, model.dim, model.start, len(spread)
-    if model.period is not None or start.law is not None:
+    if model.period is not None or start.law is not None or isinstance(problem.start, nn.Module):
         raise ValueError("This needs continuous time, and a fixed or Gaussian `start`")
+
+    _require_values(start=start.mean, start_std=problem.start_std)
 
     def narrowed(function: Any, place: int) -> Any:
         """The function, reading only x from the argument in that place."""
@@ -106,6 +120,7 @@ def _widened(model: Model, drift: Any, noise: Any, spread: Tensor) -> Problem:
         changes["observations"] = Observations(
             seen.times, seen.values, std=seen.std, cov=seen.cov, **functions
         )
+        changes["observations"].clock = seen.clock
     if problem.event is not None:
         changes["event"] = type(problem.event)(narrowed(problem.event.g, 0))
     if model.bounds is not None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torch_pathint.chain import Chain
 from torch_pathint.diagnosis import explain
@@ -16,6 +15,7 @@ from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
 from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed
+from torch_pathint.numerics.recomputation import LONG, recomputed
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.score import Score
@@ -23,7 +23,6 @@ from torch_pathint.reporting.progress import progress_bar
 
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
 CHECKPOINT_FROM = 10**7  # likewise; from here on gradients recompute steps in place of storing them
-_LONG = 2048  # steps, from which they do so whatever the size
 _GRAPH_UP_TO = 2**20  # numbers in one state, below which launching CUDA kernels is the cost
 UNROLL = 8  # steps per compiled call, over which a state stays in registers
 _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
@@ -73,7 +72,7 @@ class Rollout:
         self.noise: Noise = source(derive_seed(seed, 0), shape, model.origin)
         graphs = model.origin.is_cuda and self.size <= _GRAPH_UP_TO and not model.differentiable
         self.kernel = Kernel(advance, compile, fuse=True, graphs=graphs)
-        self.long = work >= CHECKPOINT_FROM or self.grid.steps >= _LONG
+        self.long = work >= CHECKPOINT_FROM or self.grid.steps >= LONG
         self.checkpoints = self.long and model.differentiable
         self.score = None
         if scored and model.differentiable and (score := Score(chain)).needed:
@@ -118,18 +117,10 @@ class Rollout:
         """Move along one leg, adding the potential's share to the log-weights."""
         if first == last or first in self.still:
             return x, log_weights
+        move: Any = functools.partial(self.move, first=first, last=last)
         if self.checkpoints and last - first > 1 and torch.is_grad_enabled():
-            moved, weighed = checkpoint(
-                self.move,
-                x,
-                log_weights,
-                first,
-                last,
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
-        else:
-            moved, weighed = self.move(x, log_weights, first, last)
+            move = recomputed(move, self.grid.steps, self.model.tensors)
+        moved, weighed = move(x, log_weights)
         if not (moved.sum() * 0 + weighed.max() < math.inf):  # NaN persists, so one test will do
             times = self.chain.times[first:last]
             explain(self.chain, times, x, lambda k, state: self._steered(first + k, state)[0])
