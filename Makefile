@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint installs bench
 
 demo: .venv/examples
 	$(BIN)/python -m experiments.nile
@@ -15,6 +15,10 @@ lint: .venv/test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs the README's example outside the checkout, from a wheel and from a git URL.
+installs: .venv/test
+	$(BIN)/python tests/installs.py
 
 bench: .venv/bench .venv/particles
 	$(BIN)/python -m experiments.benchmarks.simulation

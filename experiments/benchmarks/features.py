@@ -58,9 +58,9 @@ class Jobs:
         cost = {"state_cost": lambda t, x: (x * x).mean(-1)}
         return tp.ControlProblem(**cost, **rest, start=self.start, t_span=(0, 1))
 
-    def simulate(self, n, steps):
+    def simulate(self, n, steps, compile=None):
         problem = self.task().problem.replace(drift=self.network, diffusion=1.0)
-        options = {"dt": 1 / steps, "times": [1], "scheme": "euler"}
+        options = {"dt": 1 / steps, "times": [1], "scheme": "euler", "compile": compile}
         run = self.value(lambda: tp.simulate(problem, n, **options).log_z)
         return run, "paths", *self.given, n, steps
 
@@ -143,10 +143,11 @@ class Jobs:
 
 BOTH, PLAIN = (False, True), (False,)
 ROWS = [
-    ("simulate", 2, "float32", BOTH, {"n": 100, "steps": 100}),
+    ("simulate", 2, "float32", BOTH, {"n": 100, "steps": 96}),
+    ("simulate", 2, "float32", BOTH, {"n": 100, "steps": 96, "compile": True}),
     ("simulate", 10, "float64", BOTH, {"n": 10_000, "steps": 200}),
     ("simulate", 100, "float32", BOTH, {"n": 10_000, "steps": 100}),
-    ("evaluate", 2, "float32", BOTH, {"n": 100, "steps": 100}),
+    ("evaluate", 2, "float32", BOTH, {"n": 100, "steps": 96}),
     ("evaluate", 100, "float32", BOTH, {"n": 4000, "steps": 100}),
     ("Particles", 2, "float32", BOTH, {"n": 1000, "observations": 10}),
     ("Particles", 10, "float64", BOTH, {"n": 10_000, "observations": 30}),

@@ -16,11 +16,15 @@ from torch_pathint.posterior import Settings
 
 _MAX_NUMBERS = 2**21  # steps x batch x d^2
 _STARTS = 8
+_MAX_WORK = 2**25  # steps x batch x d^3, for the starts after the first
 
 
 def gaussian_policy(loop: ClosedLoop) -> Policy:
     """The linear feedback about each most probable path, mixed by their shares of Z."""
-    found = Gaussian("mode", starts=_STARTS, halvings=0, strict=False).run(
+    work = loop.grid.steps * loop.model.origin.numel() * loop.model.dim**2
+    found = Gaussian(
+        "mode", starts=min(_STARTS, 1 + _MAX_WORK // work), halvings=0, strict=False
+    ).run(
         loop.model,
         Settings(min(loop.chain.dt, loop.model.span / 64), None, 1.0, None, False, False),
     )

@@ -69,7 +69,7 @@ class Linearisation:
         """
         model, seen, terminal = self.model, self.model.likelihood, self.model.terminal
         simple = (not seen or seen.quadratic) and (not terminal or terminal.traits.degree <= 2)
-        rounds = min(_ROUNDS, self.grid.steps // (16 + model.origin.numel() * model.dim // 2))
+        rounds = min(_ROUNDS, self.grid.steps // (5 + model.origin.numel() * model.dim // 2))
         x, self.check = (
             model.origin.double().expand(len(self.times) + 1, 1, *model.origin.shape),
             False,

@@ -14,6 +14,7 @@ from torch_pathint.numerics.threefry import normals
 
 Noise = Callable[[int, int], Tensor]
 BLOCK = 8  # steps of noise that the compiled generator makes at once
+_SINGLE_FROM = 2**15  # numbers in a step; float32 normals are several times faster to draw
 _LANES = 16  # whole vectors only: C++ leaves signed overflow undefined in a scalar tail
 
 
@@ -52,13 +53,14 @@ class TorchNoise:
     def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
         self.seed, self.shape, self.like = seed, shape, like
         self.generator = generator(seed, like.device)
+        self.dtype = torch.float32 if math.prod(shape) >= _SINGLE_FROM else like.dtype
 
     def __call__(self, first: int, steps: int) -> Tensor:
         """The noise of steps `first` to `first + steps - 1`, of shape `(steps, *shape)`."""
-        noise = self.like.new_empty(steps, *self.shape)
+        noise = self.like.new_empty(steps, *self.shape, dtype=self.dtype)
         for k in range(steps):
             noise[k].normal_(generator=self.generator.manual_seed(self.seed + first + k))
-        return noise
+        return noise.to(self.like.dtype)
 
 
 class ThreefryNoise:

@@ -23,6 +23,7 @@ from torch_pathint.reporting.progress import progress_bar
 
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
 CHECKPOINT_FROM = 10**7  # likewise; from here on gradients recompute steps in place of storing them
+_SMALL = 2**14  # numbers in one state, below which eager steps share their overhead too
 _GRAPH_UP_TO = 2**20  # numbers in one state, below which launching CUDA kernels is the cost
 UNROLL = 8  # steps per compiled call, over which a state stays in registers
 _PLOT_NUMBERS = 2**23  # spent on output times that were not asked for
@@ -129,8 +130,8 @@ class Rollout:
     def move(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
         """The same with no check, and so with no wait for the device."""
         while first < last:
-            unrolled = self.kernel.compiled and not self.score and last - first >= UNROLL
-            steps = UNROLL if unrolled else 1
+            unrolled = (self.kernel.compiled or self.size < _SMALL) and not self.score
+            steps = UNROLL if unrolled and last - first >= UNROLL else 1
             times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
             table = self.guide and rows(self.guide.arriving, slice(first + 1, first + 1 + steps))
             if self.score:
