@@ -1,5 +1,7 @@
 """A history in which a ring of phi^4 sites nucleates the other phase, and its space-time clusters.
 
+At such weak noise one cluster spans nearly all sites, and the small ones lie on the domain walls.
+
 python -m experiments.nucleation
 """
 
@@ -14,17 +16,17 @@ import torch_pathint as tp
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sites", type=int, default=32)
-    parser.add_argument("--noise", type=float, default=0.2)
-    parser.add_argument("--span", type=float, default=12.0)
-    parser.add_argument("--draws", type=int, default=600)
+    parser.add_argument("--sites", type=int, default=16)
+    parser.add_argument("--noise", type=float, default=0.3)
+    parser.add_argument("--span", type=float, default=5.0)
+    parser.add_argument("--draws", type=int, default=2000)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default=Path("runs/nucleation"))
     args = parser.parse_args(arguments)
 
     ring = tp.systems.phi4(
         (args.sites,),
-        coupling=2.0,
+        coupling=1.0,
         noise=args.noise,
         start=-torch.ones(args.sites, device=args.device),
         t_span=(0, args.span),
@@ -34,7 +36,7 @@ def main(arguments=None):
         [tp.mcmc.HMC(), tp.mcmc.Cluster()],
         chains=8,
         draws=args.draws,
-        warmup=args.draws // 2,
+        warmup=args.draws // 4,
         observables={"M": lambda x: x.mean((0, -1))},
         log_dir=args.out,
     )
@@ -52,6 +54,7 @@ def main(arguments=None):
     clusters.set(title="its clusters", xlabel="site")
     for name, unit in (("cluster_sizes", "sites"), ("cluster_lifetimes", "slices")):
         at_least = found[name].flip(0).cumsum(0).flip(0)[1:].cpu()
+        at_least = at_least[at_least > 0]
         sizes.loglog(range(1, len(at_least) + 1), at_least / at_least[0], label=unit)
     sizes.set(title="clusters with at least so many")
     sizes.legend()

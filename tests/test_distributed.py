@@ -47,7 +47,9 @@ def test_shared_solves(tmp_path):
     assert [mean.item(), end.item(), std.item()] == known.near(
         [draws.mean()] * 2 + [draws.std(correction=0)]
     )
-    assert "`potential` returned NaN" in first["error"] == second["error"]
+    assert first["errors"] == second["errors"]
+    assert "`potential` returned NaN" in first["errors"][0] and "different" in first["errors"][1]
+    assert first["sparse"][0] == second["sparse"][0] == second["sparse"][1] != 0
 
 
 def test_a_run_whose_process_is_killed_resumes_to_the_same_result(tmp_path):

@@ -212,3 +212,14 @@ def test_long_jobs_keep_a_short_graph_and_the_same_gradient(job, monkeypatch):
     (whole, wanted), (kept, found) = measured(1024, 10**9), measured(1024, 1)
     assert torch.allclose(found, wanted, rtol=1e-5) and kept < whole / 4
     assert measured(4096, 1)[0] < max(2.3 * kept, 2 * 4096**0.5)
+
+
+@pytest.mark.parametrize("long", [1, 10**9])
+def test_a_model_that_changes_before_a_recomputation_is_refused(long, monkeypatch):
+    monkeypatch.setattr(tp.particles.rollout, "CHECKPOINT_FROM", 1)
+    monkeypatch.setattr(tp.numerics.recomputation, "LONG", long)
+    rates = [torch.ones((), requires_grad=True)]
+    run = tp.simulate(known.brownian(drift=lambda t, x: -rates[-1] * x), 4, dt=0.1, times=[1])
+    rates.append(rates[0] * 2)
+    with pytest.raises(RuntimeError, match="before you change"):
+        run.paths.sum().backward()

@@ -16,6 +16,17 @@ RANK = int(os.environ.get("RANK", 0))
 SHARED = {"distributed": True, "seed": 0}
 
 
+class Sparse(torch.nn.Module):
+    """Only the second process uses `rare`."""
+
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
+
+    def forward(self, t, x):
+        return self.usual * x + (self.rare if RANK else 0)
+
+
 def solves(folder):
     start = known.vector(-1.0).requires_grad_()
     post = tp.solve(known.b().replace(start=start), tp.Particles(), tol=0.02, **SHARED)
@@ -34,12 +45,20 @@ def solves(folder):
     found["chains"] = post.mean, post.mean_error, post.std, post.draws, post.observables["end"].mean
 
     def flawed(t, x):
-        return x.sum(-1) * (torch.nan if RANK else 1)
+        return x.sum(-1) * (torch.nan if RANK and len(x) == 5 else 1)
 
-    try:
-        tp.solve(known.b().replace(potential=flawed), tp.Particles(10, None), **fixed)
-    except tp.NonFiniteError as error:
-        found["error"] = str(error)
+    found["errors"] = []
+    for problem in (known.b().replace(potential=flawed), known.a(x0=RANK + 1.0)):
+        try:
+            tp.solve(problem, tp.Particles(10, None), **fixed)
+        except ValueError as error:
+            found["errors"].append(str(error))
+
+    policy = Sparse()
+    tp.train(
+        known_control.a(), policy, 4, dt=0.25, warm_start=False, checkpoint_dir=folder, **SHARED
+    )
+    found["sparse"] = policy.rare.detach(), tp.load_policy(folder, Sparse()).rare.detach()
     return found
 
 

@@ -80,6 +80,7 @@ def solve(  # type: ignore[misc]
     @autograd_available()
     def one(problem: Any, seed: int | None) -> Posterior:
         model = Model(problem, times, record)
+        model.require_shared(processes)
         step, accuracy = model.schedule.step_length(dt), positive("tol", tol)
         settings = Settings(step, scheme, accuracy, seed, compile, progress, processes)
         with torch.set_grad_enabled(model.differentiable):

@@ -167,7 +167,10 @@ class Trainer:
             self.optimiser.zero_grad()
             value.backward(inputs=self.weights)
             value = value.detach()
-            processes.average([value, *(w.grad for w in self.weights if w.grad is not None)])
+            grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.weights]
+            processes.average([value, *grads])
+            for weight, grad in zip(self.weights, grads, strict=True):
+                weight.grad = grad
             norm = float(nn.utils.clip_grad_norm_(self.weights, 3 * self.usual_norm))
             if not (value.isfinite() and norm < torch.inf):
                 raise NonFiniteError(

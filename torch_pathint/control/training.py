@@ -75,7 +75,7 @@ def train(
     model, most = model_of(task), count("steps", 2000 if steps is None else steps, least=0)
     check_every, dt = count("check_every", check_every), model.schedule.step_length(dt)
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
-    processes = Processes.of(distributed)
+    model.require_shared(processes := Processes.of(distributed))
     stored = processes.from_first(lambda: checkpoints.read_any(path, storage.KIND))
     seed = stored["settings"]["seed"] if stored and seed is None else resolve_seed(seed)
     seed, log_dir = processes.collect(seed)[0], processes.only_first(log_dir)
@@ -127,10 +127,10 @@ def train(
             board.figure(step, "paths", lambda: _figure(found))
         bar.set_postfix(cost=found.cost, gap=found.gap, refresh=False)
         board.flush()
-        if path is not None and not processes.rank:
+        if path is not None:
             identity = storage.identity(task, model, found.paths.x)
             state = described | {"task": identity, "settings": settings} | trainer.state_dict()
-            checkpoints.write(path, storage.KIND, state)
+            processes.from_first(lambda: checkpoints.write(path, storage.KIND, state))
 
     with contextlib.closing(board), bar:
         shown = {"seed": str(seed), "dt": dt or "auto", "policy": type(policy).__name__}

@@ -18,6 +18,8 @@ from torch_pathint.model.schedule import Schedule
 from torch_pathint.model.start import Start
 from torch_pathint.model.term import Probe, Tails, Term, confine
 from torch_pathint.numerics.compilation import keep_freed_memory
+from torch_pathint.numerics.noise import global_seed
+from torch_pathint.numerics.processes import Processes
 
 _SCALAR: Tails = [(), (1,)]
 
@@ -96,6 +98,21 @@ class Model:
     def require_unchanged(self) -> None:
         if not self.unchanged():
             raise RuntimeError("The model has changed since `solve`; read the paths before that")
+
+    def require_shared(self, processes: Processes) -> None:
+        if processes.size == 1:
+            return
+        with global_seed(0, self.device):
+            sums = [
+                *self._fingerprint(),
+                *([self.likelihood.values.sum()] if self.likelihood else []),
+            ]
+        first, *others = processes.collect(torch.stack(sums).detach())
+        if not all(first.shape == own.shape and torch.allclose(first, own, 1e-4) for own in others):
+            raise ValueError(
+                "The processes have different problems. Give all the same data, and call "
+                "`torch.manual_seed` before making modules"
+            )
 
     def _bounds(self) -> tuple[Tensor, Tensor] | None:
         if self.problem.bounds is None:

@@ -13,24 +13,38 @@ from torch.utils.checkpoint import checkpoint
 from torch_pathint.numerics.derivatives import gradients
 
 LONG = 4096  # steps, from which even the record of their operations is too much to keep
+_CHANGED = (
+    "This job is large, so `backward` calls the model's functions again, and they now give other "
+    "values or use other tensors. Call `backward` before you change anything that they read"
+)
 Function = Callable[..., tuple[Tensor, ...]]
 
 
 def recomputed(function: Function, steps: int, closed_over: Collection[Tensor]) -> Function:
-    """A function of tensors that runs again in the backward pass, as one leg of so many `steps`.
+    """A function to call once, which runs again in the backward pass: one leg of `steps` in all.
 
     torch's checkpoint drops the values but keeps the graph, some kilobytes for each step. A long
     job drops that too, and has first derivatives only. It reaches every leaf that the function
     uses, and the tensors in `closed_over`.
     """
 
+    ends: list[Tensor] = []
+
+    def checked(*inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = function(*inputs)
+        with torch.no_grad():
+            ends.append(torch.stack([y.nan_to_num(0, 0, 0).double().sum() for y in outputs[:2]]))
+        if len(ends) > 1 and not torch.allclose(ends[0], ends.pop(), rtol=1e-6):
+            raise RuntimeError(_CHANGED)
+        return outputs
+
     def call(*inputs: Tensor) -> tuple[Tensor, ...]:
         if steps < LONG:
-            return checkpoint(function, *inputs, use_reentrant=False)
+            return checkpoint(checked, *inputs, use_reentrant=False, early_stop=False)
         own = [x.detach().requires_grad_() for x in inputs]
-        outputs = function(*own)
+        outputs = checked(*own)
         sources = _sources(outputs, closed_over) - set(own)
-        return _Leg.apply(function, outputs, len(inputs), *inputs, *sources)
+        return _Leg.apply(checked, outputs, len(inputs), *inputs, *sources)
 
     return call
 
@@ -66,7 +80,10 @@ class _Leg(torch.autograd.Function):
                     stop = functools.partial(_without, source.output_nr)
                     hooks.enter_context(source.grad_fn.register_prehook(stop))
             own = [x.detach().requires_grad_() for x in inputs]
-            sums = [(y * pull).sum() for y, pull in zip(ctx.function(*own), pulls, strict=True)]
+            outputs = ctx.function(*own)
+            if not _sources(outputs, ctx.sources).issuperset(ctx.sources):
+                raise RuntimeError(_CHANGED)
+            sums = [(y * pull).sum() for y, pull in zip(outputs, pulls, strict=True)]
             return None, None, None, *gradients(torch.stack(sums), [*own, *ctx.sources], False)
 
 

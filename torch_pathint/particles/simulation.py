@@ -60,7 +60,7 @@ def simulate(
     dt, n, seed = model.schedule.step_length(dt), count("n", n), resolve_seed(seed)
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")
-    processes = Processes.of(distributed)
+    model.require_shared(processes := Processes.of(distributed))
     n, seed, progress = (
         processes.share(n),
         processes.seed(seed),
@@ -105,7 +105,8 @@ def _run(
             kept[last] = rollout.recorded(last, x), log_weights()
 
     final = log_weights()
-    log_z = final.logsumexp(0) - math.log(n)
+    dead = (final == -math.inf).all(0)  # their gradient would be NaN
+    log_z = final.masked_fill(dead, 0).logsumexp(0).masked_fill(dead, -math.inf) - math.log(n)
     if annihilate:  # a count has no gradient, but the weights estimate the same Z
         smooth = (running + pointwise).logsumexp(0)
         log_z = log_z.detach() + (smooth - smooth.detach()).nan_to_num()

@@ -58,7 +58,7 @@ class Run:
     @cached_property
     def reliable(self) -> Tensor:
         """Whether enough particles always shared the weight for the variance to mean something."""
-        n = self.rollout.n
+        n = self.n
         heavy = (self.pareto_k > 0.7) & (self.least_ess < n / 10)
         return (self.least_ess >= min(50, n / 4)) & (self.variance < 1) & ~heavy & self.complete
 
@@ -67,11 +67,11 @@ class Run:
         if processes.size == 1:
             return self
         log_z, shares = processes.log_mean(self.log_z)
-        own = torch.stack([self.variance, self.least_ess, self.pareto_k, self.reliable])
-        variance, ess, pareto, reliable = processes.stack(own).unbind(1)
+        own = torch.stack([self.variance, self.least_ess, self.pareto_k])
+        variance, ess, pareto = processes.stack(own).unbind(1)
         whole = replace(self, log_z=log_z, n=self.n * processes.size)
         whole.variance, whole.least_ess = (shares**2 * variance).sum(0), ess.sum(0)
-        whole.pareto_k, whole.reliable = pareto.amax(0), reliable.bool().all(0)
+        whole.pareto_k = pareto.mean(0)
         return whole
 
 
