@@ -57,7 +57,7 @@ def figure(label, output):
     [
         (control, "linear_quadratic --steps 50 --paths 64", "squared control error", 0, 1),
         (delayed_choice, "--paths 16", "breaks at t", 0.97, 1.07),
-        (inverse_control, "--steps 40 --demonstrations 200", "goal", 0.3, 0.7),
+        (inverse_control, "--demonstrations 200", "goal", 0.3, 0.7),
         (missed_transition, "--tol 0.2", "`MeanField()`", 0, 0.06),
         (neural_drift, "--observations 100", "along the path", 0, 60),
         (nucleation, "--sites 8 --span 4 --draws 30", "M =", -1, 0.3),
