@@ -139,3 +139,39 @@ def test_euler_chain_agrees_with_the_other_methods():
 def test_infinite_z_is_an_error():
     with pytest.raises(tp.DivergenceError, match="not finite"):
         tp.solve(tp.systems.harmonic(-10.0))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_equal_steps_in_blocks_match_a_plain_filter(seed):
+    generator = torch.Generator().manual_seed(seed)
+    d, p, count = 1 + seed % 3, 1 + seed % 2, 9 + 23 * seed
+    matrix, offset, operator, values = (
+        torch.randn(shape, generator=generator, dtype=torch.float64)
+        for shape in ((d, d), (d,), (p, d), (count, 2, p))
+    )
+    matrix = matrix / torch.linalg.matrix_norm(matrix, 2)
+    mean, cov, exact = 0 * offset.expand(2, d), torch.eye(d).double(), 0
+    for y in values:
+        mean, cov = mean @ matrix.T + offset, matrix @ cov @ matrix.T + torch.eye(d) / 4
+        spread = operator @ cov @ operator.T + 4 * torch.eye(p)
+        exact += torch.distributions.MultivariateNormal(mean @ operator.T, spread).log_prob(y)
+        gain = cov @ operator.T @ spread.inverse()
+        mean, cov = mean + (y - mean @ operator.T) @ gain.T, cov - gain @ operator @ cov
+    seen = tp.Observations(range(1, count + 1), values, std=2, operator=lambda t, x: x @ operator.T)
+    rest = {"start_std": 1.0, "observations": seen}
+    problem = tp.Problem.from_step(
+        lambda t, x: x @ matrix.T + offset, 0.5, 0 * offset, (0, count), **rest
+    )
+    assert torch.allclose(tp.solve(problem).log_z, exact, rtol=1e-10)
+
+
+def test_the_parallel_extended_filter_is_the_sequential_one(monkeypatch):
+    rate = torch.ones((), dtype=torch.float64, requires_grad=True)
+    problem = known.watched(range(1, 21), torch.arange(20.0).sin())
+    problem, found = problem.replace(drift=lambda t, x: rate * x.tanh() / 2 - x), []
+    for unused in ("track", "iterate"):
+        with monkeypatch.context() as patch:
+            patch.setattr(tp.gaussian.linearisation.Linearisation, unused, lambda self: None)
+            post = tp.solve(problem, tp.Kalman(), dt=0.1)
+        found.append(torch.hstack([post.log_z, *torch.autograd.grad(post.log_z, rate), *post.mean]))
+    assert torch.allclose(*found, atol=1e-6)
