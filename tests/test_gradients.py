@@ -194,7 +194,7 @@ def test_long_jobs_keep_a_short_graph_and_the_same_gradient(job, monkeypatch):
     late.requires_grad_()
 
     def drift(t, x):
-        return -rate * x.tanh() + (late if 0.503 < t < 0.506 else 0)
+        return -rate * x.tanh() + root[0] + (late if 0.503 < t < 0.506 else 0)
 
     rest = {"state_cost": lambda t, x: x**2, "start": root[:1], "t_span": (0, 1)}
     task = tp.ControlProblem(drift, sigma.view(1, 1), **rest)
