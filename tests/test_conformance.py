@@ -225,6 +225,26 @@ def test_known_answer(case, name, device):
         assert sd is None or abs(post.std[k, 0] - sd) <= slack
 
 
+@pytest.mark.parametrize("label", [label for label, case in CASES.items() if case.gaussian])
+def test_ensemble(label):
+    """It has no error bar. Sampling gives log Z an error of about sqrt(observations / n)."""
+    case, n = CASES[label], 20_000
+    problem, options = case.problem(), {"times": list(case.moments) or None, "seed": 0}
+    if problem.potential or problem.terminal or problem.event or label == "exact observation":
+        with pytest.raises(tp.UnsupportedProblemError, match=r"Use `"):
+            tp.solve(problem, tp.Ensemble(n), **options)
+    elif label == "outlier":
+        with pytest.warns(tp.ReliabilityWarning):
+            tp.solve(problem, tp.Ensemble(n), **options)
+    else:
+        post = tp.solve(problem, tp.Ensemble(n), compile=False, **options)
+        assert abs(post.log_z - case.log_z) < 5 * (len(problem.observations.times) / n) ** 0.5
+        for k, (mean, sd) in enumerate(case.moments.values()):
+            slack = 5 * post.std[k, 0] / n**0.5
+            assert abs(post.mean[k, 0] - mean) <= slack
+            assert sd is None or abs(post.std[k, 0] - sd) <= slack
+
+
 @every_method
 def test_nan_from_the_potential_is_named(name):
     problem = brownian(potential=lambda t, x: x.sqrt().sum(-1))

@@ -105,7 +105,7 @@ class Default(Method):
             post.reason = "The problem is linear and Gaussian, so the Kalman smoother is exact"
             return post
         if (obstacle := grid_obstacle(model, settings)) is None:
-            if model.likelihood and model.likelihood.exact:
+            if model.pinned:
                 post = Grid().run(model, settings)
                 post.reason = "Only a grid can weigh exact observations of a nonlinear problem"
                 return post
@@ -128,7 +128,7 @@ def grid_obstacle(model: Model, settings: Settings) -> str | None:
         return "`dt` asks for a discrete chain"
     if model.deterministic:
         return "The problem has no noise"
-    if model.bounds is not None and not (model.likelihood and model.likelihood.exact):
+    if model.bounds is not None and not model.pinned:
         return "The problem has `bounds`"
     if model.dim == 2 and model.weight_jumps:
         return "The weight jumps, which a grid resolves slowly"

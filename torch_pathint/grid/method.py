@@ -146,7 +146,6 @@ class Grid(Method):
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
         blocks = max(1, len(model.schedule.observed) / 1000)
         work, glance = 0.0, model.dim == 1
-        exact = model.likelihood is not None and model.likelihood.exact  # no other method can help
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
@@ -159,7 +158,8 @@ class Grid(Method):
                         f"A mesh of {round(size)}^{model.dim} points would take {work:.1g} "
                         f"operations, above `max_work` = {self.max_work:g}. Use `Particles()`"
                     )
-                return *last, error, exact and bool((error <= settings.tol).all())
+                # No other method takes exact observations, so there log Z alone must settle.
+                return *last, error, model.pinned and bool((error <= settings.tol).all())
             searching = self.box is None and not levels
             sweeps.run(settings.progress, blur=1.5 if searching else 0)
             if not sweeps.overlap > _LEAST_OVERLAP and (not searching or changes >= _SHRINKS):

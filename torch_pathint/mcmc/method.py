@@ -66,9 +66,10 @@ class PathMCMC(Method):
             if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
                 raise TypeError("`kernel` must be None, or instances such as `tp.mcmc.HMC()`")
             object.__setattr__(self, "kernel", kernels)
-        for name, least in (("chains", 2), ("draws", 8), ("warmup", 0)):
-            if getattr(self, name) is not None or name == "warmup":
+        for name, least in (("chains", 2), ("draws", 8)):
+            if getattr(self, name) is not None:
                 object.__setattr__(self, name, count(name, getattr(self, name), least))
+        object.__setattr__(self, "warmup", count("warmup", self.warmup, least=0))
         given = self.observables or {}
         if not isinstance(given, Mapping) or not all(map(callable, given.values())):
             raise TypeError('`observables` must map names to functions: {"M": lambda x: ...}')

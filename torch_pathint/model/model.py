@@ -180,6 +180,11 @@ class Model:
         return not self.diffusion(self.probe.spread()[0], self.origin).any()
 
     @property
+    def pinned(self) -> bool:
+        """Whether some observation is exact."""
+        return self.likelihood is not None and self.likelihood.exact
+
+    @property
     def timed(self) -> bool:
         """Whether the dynamics or the potential depends on time."""
         return any(term.traits.timed for term in self.moving)
@@ -200,7 +205,7 @@ class Model:
 
     def require_density(self, method: str) -> None:
         """Refuse exact observations, whose likelihood is no function of the state."""
-        if self.likelihood is not None and self.likelihood.exact:
+        if self.pinned:
             raise UnsupportedProblemError(
                 f"{method} cannot use an exact observation. Use `Kalman()`, or make `std` positive"
             )
