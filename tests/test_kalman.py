@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from known import vector
 
 import torch_pathint as tp
+from torch_pathint.gaussian.extended import Extended
+from torch_pathint.numerics import flows
+from torch_pathint.numerics.links import Weight
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])
@@ -165,13 +168,66 @@ def test_equal_steps_in_blocks_match_a_plain_filter(seed):
     assert torch.allclose(tp.solve(problem).log_z, exact, rtol=1e-10)
 
 
-def test_the_parallel_extended_filter_is_the_sequential_one(monkeypatch):
+def poisson(t, x, y):
+    return y[..., 0] * x[..., 0] - x[..., 0].exp()
+
+
+SIGHTS = {
+    "direct": {"std": 1.0},
+    "curved": {"std": 0.5, "operator": lambda t, x: x + x.sin() / 2},
+    "counts": {"log_likelihood": poisson},
+}
+
+
+@pytest.mark.parametrize("sight", SIGHTS)
+@pytest.mark.parametrize("overhead", [10, 0.05], ids=["one window", "many"])
+def test_the_parallel_extended_filter_is_the_sequential_one(sight, overhead, monkeypatch):
     rate = torch.ones((), dtype=torch.float64, requires_grad=True)
-    problem = known.watched(range(1, 21), torch.arange(20.0).sin())
-    problem, found = problem.replace(drift=lambda t, x: rate * x.tanh() / 2 - x), []
-    for unused in ("track", "iterate"):
-        with monkeypatch.context() as patch:
-            patch.setattr(tp.gaussian.linearisation.Linearisation, unused, lambda self: None)
-            post = tp.solve(problem, tp.Kalman(), dt=0.1)
+    values = (2 + 2 * torch.arange(50.0).sin()).round()
+    problem = known.watched([1], [0]).replace(
+        drift=lambda t, x: rate * x.tanh() / 2 - x,
+        t_span=(0, 50),
+        terminal=lambda x: x[..., 0].cosh(),
+        observations=tp.Observations(range(1, 51), values, **SIGHTS[sight]),
+    )
+    found, singles, step = [], [], Extended._step
+    monkeypatch.setattr(Extended, "_step", lambda *given: singles.append(0) or step(*given))
+    for cost, count in ((overhead, 2), (1e9, 253)):
+        monkeypatch.setattr(tp.gaussian.extended, "_OVERHEAD", cost)
+        post = tp.solve(problem, tp.Kalman(), dt=0.2, times=range(51))
         found.append(torch.hstack([post.log_z, *torch.autograd.grad(post.log_z, rate), *post.mean]))
-    assert torch.allclose(*found, atol=1e-6)
+        assert len(singles) == count
+    assert torch.allclose(*found, rtol=0, atol=1e-5)
+
+
+def test_extended_filter_of_a_chaotic_map_against_the_textbook_recursion():
+    """The first guesses overflow, so the windows must shrink."""
+    a, mean, variance = (torch.tensor(v, dtype=torch.float64) for v in (3.9, 0.3, 0.0))
+    a, stream, x, values, exact = a.requires_grad_(), torch.Generator().manual_seed(0), 0.3, [], 0
+    for k in range(600):
+        x = 3.9 * x * (1 - x)
+        mean, variance = a * mean * (1 - mean), (a - 2 * a * mean) ** 2 * variance + 0.001**2
+        if k % 2:
+            values.append(x + 0.01 * torch.randn((), generator=stream).item())
+            spread = variance + 0.01**2
+            exact = exact + torch.distributions.Normal(mean, spread**0.5).log_prob(
+                mean.new_tensor(values[-1])
+            )
+            gain = variance / spread
+            mean, variance = mean + gain * (values[-1] - mean), (1 - gain) * variance
+    seen = tp.Observations(range(2, 601, 2), values, std=0.01)
+    problem = tp.Problem.from_step(
+        lambda t, x: a * x * (1 - x), 0.001, known.vector(0.3), (0, 600), observations=seen
+    )
+    log_z = tp.solve(problem, tp.Kalman()).log_z
+    assert torch.allclose(log_z, exact, rtol=1e-7)
+    assert torch.allclose(*(torch.autograd.grad(value, a)[0] for value in (log_z, exact)), 1e-5)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 4), st.sampled_from([0, 1e-3, 1, 30]))
+def test_the_series_without_killing_is_the_matrix_exponential(seed, d, size):
+    stream = torch.Generator().manual_seed(seed)
+    turn, sigma = torch.randn(2, d, d, generator=stream, dtype=torch.float64)
+    parts = sigma[0], size * (turn - turn.T - turn @ turn.T), sigma @ sigma.T
+    exact = flows.exact(*parts, Weight(0 * turn[0], 0 * turn))[0]
+    torch.testing.assert_close(flows.free(*parts), exact, rtol=1e-9, atol=1e-11)

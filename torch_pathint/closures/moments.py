@@ -167,7 +167,9 @@ def _log_weights(
     return found
 
 
-def _filter(model: Model, wells: int | Wells, progress: bool | None, grid: TimeGrid) -> Pass:
+def _filter(
+    model: Model, wells: int | Wells, progress: bool | None, grid: TimeGrid, _: Pass | None
+) -> Pass:
     """The closed filter, and the linear chain that has its moments and those of its steps."""
     member = Family(wells, model) if isinstance(wells, Wells) else _gaussian
     times, rows = (

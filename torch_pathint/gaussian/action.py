@@ -20,9 +20,10 @@ from torch_pathint.chain import step_times
 from torch_pathint.gaussian.hamiltonian import Hamiltonian, Local
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.derivatives import taylor
+from torch_pathint.numerics.flows import rate
 from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.linear_chain import LinearChain
-from torch_pathint.numerics.links import Link, Weight, rate
+from torch_pathint.numerics.links import Link, Weight
 from torch_pathint.numerics.matrices import dot, eye, inverse, mm, mv, plus_identity, sandwich
 from torch_pathint.numerics.timegrid import TimeGrid
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from functools import partial
 
+from torch import Tensor
+
 from torch_pathint.errors import DivergenceError
+from torch_pathint.gaussian.extended import Extended
 from torch_pathint.gaussian.linearisation import Linearisation
 from torch_pathint.gaussian.passes import Pass, refined
 from torch_pathint.gaussian.series import Series
@@ -46,10 +49,11 @@ class Kalman(Method):
         euler = settings.scheme == "euler" or model.period is not None
         order = 2 if model.linear and not euler else 1
         dt = settings.dt or model.schedule.first_step(64 if model.linear else 16)
-        return refined(self, model, settings, dt, order, partial(_filter, model, euler))
+        sweep = _exact if model.linear else _extended
+        return refined(self, model, settings, dt, order, partial(sweep, model, euler))
 
 
-def _filter(model: Model, euler: bool, grid: TimeGrid) -> Pass:
+def _exact(model: Model, euler: bool, grid: TimeGrid, _: Pass | None) -> Pass:
     if Series.suits(model):
         series = Series(model, grid, euler)
         log_z, size = series.log_z()
@@ -59,19 +63,26 @@ def _filter(model: Model, euler: bool, grid: TimeGrid) -> Pass:
                 grid, x, Deferred(lambda: series.links()[0], x.shape), log_z.expand_as(x[0, ..., 0])
             )
     linearisation = Linearisation(model, grid, euler)
-    if model.linear:
-        x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)
+    x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)
+    links, log_scale = linearisation.about(x)
+    if log_scale.abs().sum(0).max() > _CANCELLING / 1000:
+        x = x + LinearChain(links).mean.detach()
         links, log_scale = linearisation.about(x)
-        if log_scale.abs().sum(0).max() > _CANCELLING / 1000:
-            x = x + LinearChain(links).mean.detach()
-            links, log_scale = linearisation.about(x)
-    else:
-        x, links, log_scale = linearisation.iterate() or linearisation.track()
     chain = LinearChain(links)
     log_z = log_scale.sum(0) + chain.log_z
-    if not (log_z.isfinite().all() and (not model.linear or chain.definite.all())):
+    _require_finite(log_z.isfinite() & chain.definite)
+    return Pass(grid, x, chain, log_z)
+
+
+def _extended(model: Model, euler: bool, grid: TimeGrid, coarser: Pass | None) -> Pass:
+    found = Extended(model, grid, euler).run(coarser and coarser.x.repeat_interleave(2, 0)[:-1])
+    _require_finite((log_z := found.log_z).isfinite())
+    return Pass(grid, found.x, LinearChain(found.link), log_z)
+
+
+def _require_finite(fine: Tensor) -> None:
+    if not fine.all():
         raise DivergenceError(
             "Z is not finite. Either a negative `potential` or `terminal` outgrows the noise, or "
             "an exact observation fixes something that has no noise; give it a positive `std`"
         )
-    return Pass(grid, x, chain, log_z)

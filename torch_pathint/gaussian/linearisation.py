@@ -12,15 +12,12 @@ from torch_pathint.errors import DivergenceError, NonFiniteError
 from torch_pathint.gaussian.action import before
 from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
-from torch_pathint.numerics import links
+from torch_pathint.numerics import flows, links
 from torch_pathint.numerics.derivatives import linearise, taylor
-from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Scaled, Weight
-from torch_pathint.numerics.matrices import diagonal, negative_part, plus_identity
+from torch_pathint.numerics.matrices import negative_part, plus_identity
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.numerics.timegrid import TimeGrid
-
-_ROUNDS = 25
 
 
 class Linearisation:
@@ -49,75 +46,26 @@ class Linearisation:
 
     def about(self, x: Tensor) -> Scaled:
         """All links at once, for a linear model. Any `x` will do, but a close one rounds less."""
-        link, log_scale = self.moves(x)
-        for nodes, weigh in (
-            (self.grid.observed, self._observe),
-            (torch.tensor([-1]), self._finish),
-        ):
-            if len(nodes):
-                weighed, gain = weigh(rows(link, nodes), x[nodes], slice(None))
-                link, log_scale = each(torch.clone, link), log_scale.clone()
-                for field, value in zip(link, weighed, strict=True):
-                    field[nodes] = value
-                log_scale[nodes] += gain
-        return link, log_scale
+        found = self._observed(self.moves(x), x, 0)
+        if self.model.terminal is None:
+            return found
+        last = torch.tensor([self.grid.steps])
+        return _merged(found, last, self._finish(rows(found[0], last), x[-1:]))
 
-    def iterate(self) -> tuple[Tensor, Link, Tensor] | None:
-        """What `track` gives, found in parallel by filtering about the last filter's mean.
+    def _rows(self, first: int, stop: int) -> slice:
+        """The observations on a range of nodes."""
+        return slice(*self.grid.observed.numpy().searchsorted([first, stop]).tolist())
 
-        None where that would not pay, or does not settle soon.
-        """
-        model, seen, terminal = self.model, self.model.likelihood, self.model.terminal
-        simple = (not seen or seen.quadratic) and (not terminal or terminal.traits.degree <= 2)
-        rounds = min(_ROUNDS, self.grid.steps // (5 + model.origin.numel() * model.dim // 2))
-        x, self.check = (
-            model.origin.double().expand(len(self.times) + 1, 1, *model.origin.shape),
-            False,
-        )
-        settled = 0
-        for _ in range(rounds if simple and rounds > 4 else 0):
-            link, log_scale = self.about(x)
-            change, cov = LinearChain(link).filtered
-            if not change.sum().isfinite():
-                break
-            scale = diagonal(cov).amax(0).sqrt() + 1e-4 * x.abs().amax(0)
-            settled += bool((change.abs() <= 1e-8 * scale).all())
-            if settled > change.requires_grad:  # derivatives settle one round after values
-                return x, link, log_scale
-            x = x + change
-        return None
-
-    def track(self, check: bool = True) -> tuple[Tensor, Link, Tensor]:
-        """The extended filter: each step is expanded about the filter's mean before it.
-
-        Returns that mean, and the links about it with their log constants.
-        """
-        self.check = check
-        observed = {node: row for row, node in enumerate(self.grid.observed.tolist())}
-        x = self.model.start.mean.double().expand(1, 1, *self.model.origin.shape)
-        link, log_scale = self._start(x), x.new_zeros(x.shape[:-1])
-        past, found = None, []
-
-        def recentre(link: Link, x: Tensor) -> tuple[Link, Tensor, Link]:
-            law = link if past is None else links.compose(past, link)
-            return link._replace(offset=link.offset - law.offset), x + law.offset, law
-
-        for node in range(self.grid.steps + 1):
-            if node:
-                link, log_scale = self._move(slice(node - 1, node), x)
-            link, x, law = recentre(link, x)
-            for weigh, due in (
-                (self._observe, node in observed),
-                (self._finish, node == self.grid.steps),
-            ):
-                if due:
-                    row = observed.get(node, 0)
-                    link, gain = weigh(link, x, slice(row, row + 1))
-                    (link, x, law), log_scale = recentre(link, x), log_scale + gain
-            past = law._replace(offset=torch.zeros_like(x))
-            found.append((x, *link, log_scale))
-        x, *fields, log_scale = map(torch.cat, zip(*found, strict=True))
-        return x, Link(*fields), log_scale
+    def _observed(self, moves: Scaled, x: Tensor, first: int) -> Scaled:
+        """The links to the nodes from `first` on, times their observations expanded about `x`."""
+        which = self._rows(first, first + len(x))
+        places = self.grid.observed[which] - first
+        if len(places) == len(x):
+            link, gain = self._observe(moves[0], x, which)
+            return link, moves[1] + gain
+        if len(places) == 0:
+            return moves
+        return _merged(moves, places, self._observe(rows(moves[0], places), x[places], which))
 
     def _start(self, x: Tensor) -> Link:
         cov = self.model.start.cov[(None,) * (x.ndim + 1 - self.model.start.cov.ndim)]
@@ -136,13 +84,14 @@ class Linearisation:
         nu = model.diffusion.covariance(model.diffusion.along(t, x)).expand_as(jacobian)
         self._check("diffusion", t, x, nu)
         b, jacobian, nu = b * dt, jacobian * dt[..., None], nu * dt[..., None]
+        plain = links.unweighted(plus_identity(jacobian), b, nu)
+        if model.potential is None:
+            return plain if self.euler else flows.free(b, jacobian, nu), torch.zeros_like(b[..., 0])
         level, killing = self._cost(model.potential, t_potential, x)
         killing = Weight(killing.slope * dt, killing.curvature * dt[..., None])
-        if self.euler:
-            plain = Link(plus_identity(jacobian), b, nu, 0 * b, 0 * nu)
-            link, log_scale = links.tilt(plain, killing), links.log_tilt(plain, killing)
-        else:
-            link, log_scale = links.exact(b, jacobian, nu, killing)
+        link, log_scale = (
+            links.weigh(plain, killing) if self.euler else flows.exact(b, jacobian, nu, killing)
+        )
         return link, log_scale + level * dt[..., 0]
 
     def _observe(self, link: Link, x: Tensor, which: slice) -> Scaled:
@@ -155,20 +104,27 @@ class Linearisation:
             weight = Weight(
                 slope, -hessian if seen.quadratic else negative_part(-hessian) - hessian
             )
-            return links.tilt(link, weight), level + links.log_tilt(link, weight)
-        residual, jacobian = linearise(lambda x: seen.residual(x, which), x)
-        self._check(name, t, x, residual, jacobian)
-        link, log_scale = links.observe(link, -jacobian, residual, seen.cov(which))
+            link, gain = links.weigh(link, weight)
+            return link, level + gain
+        if seen.term is None:
+            residual = seen.residual(x, which)
+            operator = None if seen.complete else torch.diag_embed(seen.seen[which].to(x.dtype))
+        else:
+            residual, jacobian = linearise(lambda x: seen.residual(x, which), x)
+            self._check(name, t, x, residual, operator := -jacobian)
+        link, log_scale = links.observe(link, operator, residual, seen.cov(which))
+        if seen.complete:
+            return link, log_scale
         return link, log_scale + (~seen.seen[which]).sum(-1).double() * math.log(2 * math.pi) / 2
 
-    def _finish(self, link: Link, x: Tensor, _: slice) -> Scaled:
+    def _finish(self, link: Link, x: Tensor) -> Scaled:
+        assert self.model.terminal is not None
         level, weight = self._cost(self.model.terminal, self.times[-1:, 1], x)
-        return links.tilt(link, weight), level + links.log_tilt(link, weight)
+        link, gain = links.weigh(link, weight)
+        return link, level + gain
 
-    def _cost(self, term: Term | None, t: Tensor, x: Tensor) -> tuple[Tensor, Weight]:
+    def _cost(self, term: Term, t: Tensor, x: Tensor) -> tuple[Tensor, Weight]:
         """The log-weight -term to second order, made concave unless it is exactly quadratic."""
-        if term is None:
-            return 0 * x[..., 0], Weight(0 * x, x.new_zeros(*x.shape, x.shape[-1]))
         value, gradient, hessian = self.average(partial(taylor, partial(term.along, t)), x)
         self._check(term.name, t, x, value, gradient, hessian)
         convex = hessian if term.traits.degree <= 2 else hessian + negative_part(hessian)
@@ -185,3 +141,10 @@ class Linearisation:
         raise NonFiniteError(
             f"`{name}` has no finite derivative at t = {t[k]:.10g}; use `Particles()`"
         )
+
+
+def _merged(whole: Scaled, places: Tensor, part: Scaled) -> Scaled:
+    """With some links replaced, and the constants that they gained."""
+    places = places.to(whole[1].device)
+    link = each(lambda old, new: old.index_put((places,), new), whole[0], part[0])
+    return link, whole[1].index_put((places,), part[1], accumulate=True)

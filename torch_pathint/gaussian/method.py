@@ -17,7 +17,7 @@ from torch_pathint.gaussian.correction import excess_cost
 from torch_pathint.gaussian.hamiltonian import Hamiltonian
 from torch_pathint.gaussian.loss import final_momentum
 from torch_pathint.gaussian.odes import require_flow
-from torch_pathint.gaussian.paths import Fit, Smoother
+from torch_pathint.gaussian.paths import Level, Smoother
 from torch_pathint.gaussian.refinement import find_minima
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import count, one_of
@@ -101,7 +101,7 @@ class Gaussian(Method):
         grid = actions[0].grid
         times = grid.plot_times(127) if model.schedule.outputs is None else model.schedule.outputs
         nodes = grid.nodes(times)
-        fits = [Fit(here.x, here.solved, nodes * 2**k) for k, here in enumerate(solutions)]
+        levels = [Level(actions[k].grid, one.x, one.solved) for k, one in enumerate(solutions)]
         action = action + model.start.log_normaliser()
         diagnostics = {"minima": real.sum(0), "steps": actions[-1].grid.steps}
         if isinstance(solutions[0], shooting.Shot):
@@ -113,7 +113,7 @@ class Gaussian(Method):
             times,
             replace(self, halvings=minima.halvings),
             minima.dt,
-            smoothed=Smoother(model, times, fits, order, weights),
+            smoothed=Smoother(model, times, levels, order, weights),
             modes=_modes(model, times, solutions, nodes, order, action, weights),
             diagnostics=diagnostics,
             trouble=trouble,

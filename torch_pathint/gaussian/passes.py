@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.errors import DivergenceError
-from torch_pathint.gaussian.paths import Fit, Mixture, Smoother
+from torch_pathint.gaussian.paths import Level, Mixture, Smoother
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.extrapolation import GRIDS, extrapolate, extrapolation_error, path_error
@@ -36,9 +36,12 @@ def refined(
     settings: Settings,
     dt: float,
     order: int,
-    sweep: Callable[[TimeGrid], Pass],
+    sweep: Callable[[TimeGrid, Pass | None], Pass],
 ) -> Posterior:
-    """The result of a method that has `halvings`, and whose error falls as dt^order."""
+    """The result of a method that has `halvings`, and whose error falls as dt^order.
+
+    `sweep` is given a grid, and the pass on the one before it if there was any.
+    """
     fixed = settings.dt is not None or (order == 2 and not model.timed)
     halvings = 0 if model.period or (fixed and not method.halvings) else method.halvings
     tol = settings.tol
@@ -53,7 +56,7 @@ def refined(
         last = done == (_MAX_HALVINGS if halvings is None else halvings) or 8 * size > MAX_NUMBERS
         try:
             if halvings is None or halvings - done < GRIDS or 2**GRIDS * 8 * size > MAX_NUMBERS:
-                passes = [*passes[1 - GRIDS :], sweep(grid)]
+                passes = [*passes[1 - GRIDS :], sweep(grid, passes[-1] if passes else None)]
         except DivergenceError:
             if last or model.linear:
                 raise
@@ -73,9 +76,9 @@ def refined(
     times = (
         passes[0].grid.plot_times(127) if model.schedule.outputs is None else model.schedule.outputs
     )
-    fits = [Fit(one.x, one.chain, one.grid.nodes(times)) for one in passes]
+    levels = [Level(one.grid, one.x, one.chain) for one in passes]
     log_z = extrapolate([one.log_z for one in passes], order)
-    law = model, times, fits, order, torch.ones_like(log_z)
+    law = model, times, levels, order, torch.ones_like(log_z)
     return Posterior(
         log_z[0].to(model.dtype),
         (error + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)

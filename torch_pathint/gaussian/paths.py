@@ -13,37 +13,39 @@ from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.matrices import mv, root
 from torch_pathint.numerics.quadrature import dense_rule, normal_rule
+from torch_pathint.numerics.timegrid import TimeGrid
 
 _CHUNK_NUMBERS = 2**22
 
 
-class Fit(NamedTuple):
-    """On one grid: a reference path, the chain of deviations from it, and the output nodes."""
+class Level(NamedTuple):
+    """On one grid: a reference path, and the chain of deviations from it."""
 
+    grid: TimeGrid
     x: Tensor
     chain: LinearChain
-    nodes: Tensor
 
 
 class Mixture(Marginals):
     """The filter of a mixture with `weights` `(n, *batch)`; `Smoother` overrides the moments."""
 
     def __init__(
-        self, model: Model, times: Tensor, fits: Sequence[Fit], order: int, weights: Tensor
+        self, model: Model, times: Tensor, levels: Sequence[Level], order: int, weights: Tensor
     ) -> None:
         super().__init__(model)
-        self._times, self._fits, self._order, self._weights = times, fits, order, weights
+        self._times, self._levels, self._order, self._weights = times, levels, order, weights
 
-    def _limit(self, value: Callable[[Fit], Tensor]) -> Tensor:
-        return extrapolate([value(fit)[fit.nodes] for fit in self._fits], self._order)
+    def _limit(self, value: Callable[[Level], Tensor]) -> Tensor:
+        found = [value(one)[one.grid.nodes(self._times)] for one in self._levels]
+        return extrapolate(found, self._order)
 
     @cached_property
     def _centres(self) -> Tensor:
-        return self._limit(lambda fit: fit.x + fit.chain.filtered.mean)
+        return self._limit(lambda level: level.x + level.chain.filtered.mean)
 
     @cached_property
     def _spreads(self) -> Tensor:
-        return self._limit(lambda fit: fit.chain.filtered.cov)
+        return self._limit(lambda level: level.chain.filtered.cov)
 
     def _recorded(self, x: Tensor) -> Tensor:
         """The recorded values, with one last axis, of states `(K, n, *batch, d)`."""
@@ -80,18 +82,21 @@ class Smoother(Mixture, Paths):
 
     @cached_property
     def _centres(self) -> Tensor:
-        return self._limit(lambda fit: fit.x + fit.chain.mean)
+        return self._limit(lambda level: level.x + level.chain.mean)
 
     @cached_property
     def _spreads(self) -> Tensor:
-        return self._limit(lambda fit: fit.chain.cov)
+        return self._limit(lambda level: level.chain.cov)
 
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
-        fit, draws = self._fits[-1], []
-        chunk = max(1, _CHUNK_NUMBERS // fit.chain.links.noise.numel())
+        (grid, _, chain), draws = self._levels[-1], []
+        chunk = max(1, _CHUNK_NUMBERS // chain.links.noise.numel())
         for done in range(0, n, chunk):
             size = min(chunk, n - done)
-            paths = self._centres[:, None] + fit.chain.fluctuations(size, generator)[fit.nodes]
+            paths = (
+                self._centres[:, None]
+                + chain.fluctuations(size, generator)[grid.nodes(self._times)]
+            )
             race = paths.new_empty(size, *self._weights.shape).exponential_(generator=generator)
             winner = (self._weights / race).argmax(1, keepdim=True)
             draws.append(paths.take_along_dim(winner[None, ..., None], 2)[:, :, 0])

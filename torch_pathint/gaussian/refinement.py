@@ -26,7 +26,6 @@ from torch_pathint.numerics.resampling import identity
 from torch_pathint.numerics.scan import interleave
 from torch_pathint.posterior import Settings
 
-Level = tuple[Action, StepExpansion]
 _RESOLVED = 2.0  # the most that a step may be, in units of the fastest time scale
 _SEARCHES = 4
 _REFINED_NUMBERS = 2**24
@@ -36,7 +35,7 @@ _REFINED_NUMBERS = 2**24
 class Minima:
     """The same minima on the last few grids, coarsest first. `real` is `(n, *batch)`."""
 
-    levels: list[Level]
+    levels: list[tuple[Action, StepExpansion]]
     real: Tensor
     dt: float
     halvings: int = 0

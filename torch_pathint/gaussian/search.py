@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.gaussian.action import Action, StepExpansion, before
-from torch_pathint.gaussian.linearisation import Linearisation
+from torch_pathint.gaussian.extended import Extended
 from torch_pathint.gaussian.newton import minimise
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.matrices import diagonal, dot, eye, mv, negative_part, root
@@ -111,8 +111,8 @@ def _guesses(action: Action, rest: StepExpansion, first: int, last: int) -> Tens
 
 
 def _tracked(action: Action) -> Tensor:
-    """The extended filter's path: slow to make, but it follows unstable and chaotic dynamics."""
-    return Linearisation(action.model, action.grid, action.euler).track(check=False)[0]
+    """The extended filter's path, which follows unstable and chaotic dynamics."""
+    return Extended(action.model, action.grid, action.euler).run(explain=False).x
 
 
 def _check_values(action: Action, x: Tensor) -> None:

@@ -52,6 +52,7 @@ class Series(Linearisation):
             self.x = self.x.expand(1, 1, *model.origin.shape)
             self._expand()
         self.cov, self.seen = seen.cov(slice(None)), compact(seen.seen)
+        self.direct = seen.term is None and seen.complete
 
     def _expand(self) -> None:
         seen, x = self.model.likelihood, self.x
@@ -67,13 +68,12 @@ class Series(Linearisation):
         kind = self.kind[nodes]
         link = each(lambda *both: torch.cat(_alike(*both))[kind], self.start, self.steps)
         first, stop, _ = nodes.indices(len(self.kind))
-        which = slice(*torch.searchsorted(self.grid.observed, torch.tensor([first, stop])).tolist())
+        which = self._rows(first, stop)
         places = (self.grid.observed[which] - first).to(kind.device)
         seen, cov = (part[which] if len(part) > 1 else part for part in (self.seen, self.cov))
         residuals = self.residuals[which] * seen
-        weighed, gain = links.observe(
-            rows(link, places), self.operator * seen[..., None], residuals, cov
-        )
+        operator = None if self.direct else self.operator * seen[..., None]
+        weighed, gain = links.observe(rows(link, places), operator, residuals, cov)
         gain = gain + (~seen).sum(-1).double() * math.log(2 * math.pi) / 2
 
         def merged(old: Tensor, new: Tensor) -> Tensor:

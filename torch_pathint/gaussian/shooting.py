@@ -9,7 +9,7 @@ from torch_pathint.gaussian.action import Action, Expansion, StepExpansion, befo
 from torch_pathint.gaussian.hamiltonian import Hamiltonian
 from torch_pathint.gaussian.odes import integrate
 from torch_pathint.numerics.derivatives import taylor
-from torch_pathint.numerics.links import from_flow, hamiltonian_matrix
+from torch_pathint.numerics.flows import from_flow, hamiltonian_matrix
 from torch_pathint.numerics.matrices import diagonal, dot, mv
 
 MAX_ITERATIONS = 30

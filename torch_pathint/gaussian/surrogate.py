@@ -37,9 +37,9 @@ class Surrogate(Linearisation):
         _, gradient, hessian = self.average(lambda x: (x, *taylor(action.node_costs, x)[1:]), mean)
         self.node_weight = Weight(-gradient, hessian + negative_part(hessian))
         self.node_level = -action.costs_by_node(mean).nan_to_num(0, 0, 0)
-        self.chain = LinearChain(links.tilt(moves, self.node_weight))
-        gains = log_scale + self.node_level + links.log_tilt(moves, self.node_weight)
-        gains = gains + links.log_tilt(self.chain.links, self.chain.future)
+        weighed, gains = links.weigh(moves, self.node_weight)
+        self.chain = LinearChain(weighed)
+        gains = gains + log_scale + self.node_level + links.log_tilt(weighed, self.chain.future)
         self.levels = gains.sum(0) - gains.cumsum(0)  # the constants of `chain.future`
 
     def average(self, expand: Expand, x: Tensor) -> tuple[Tensor, ...]:

@@ -9,7 +9,17 @@ from torch import Tensor
 from torch_pathint.numerics import links
 from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.links import Link, Weight
-from torch_pathint.numerics.matrices import log_det, mm, mv, root, sandwich, semidefinite, symmetric
+from torch_pathint.numerics.matrices import (
+    inverse,
+    log_det,
+    mm,
+    mv,
+    plus_identity,
+    root,
+    sandwich,
+    semidefinite,
+    symmetric,
+)
 from torch_pathint.numerics.scan import each, rows, scan
 
 
@@ -37,15 +47,16 @@ def walk(matrix: Tensor, offset: Tensor) -> Tensor:
     ).x
 
 
-def _push(link: Link, state: Normal) -> Normal:
-    zero = torch.zeros_like(state.cov)
-    moved = links.compose(Link(zero, *state, torch.zeros_like(state.mean), zero), link)
-    return Normal(moved.offset, symmetric(moved.noise))
+def push(link: Link, state: Normal) -> Normal:
+    """The law after a link, from that before it."""
+    carry = mm(link.transition, inverse(plus_identity(mm(state.cov, link.curvature))))
+    mean = mv(carry, state.mean + mv(state.cov, link.slope)) + link.offset
+    return Normal(mean, symmetric(mm(mm(carry, state.cov), link.transition.mT) + link.noise))
 
 
-def _filter(chain: Link) -> Normal:
-    start = Normal(chain.offset[:1], chain.noise[:1])
-    return scan(rows(chain, slice(1, None)), start, links.compose, _push)
+def laws(chain: Link, first: Normal) -> Normal:
+    """The law `first`, and then that after each link."""
+    return scan(chain, first, links.compose, push)
 
 
 class LinearChain:
@@ -114,7 +125,8 @@ class LinearChain:
     @lazy
     def filtered(self) -> Normal:
         """The law of each state under the links up to it."""
-        return _filter(self.links)
+        start = Normal(self.links.offset[:1], self.links.noise[:1])
+        return laws(rows(self.links, slice(1, None)), start)
 
     def fluctuations(self, n: int, generator: torch.Generator) -> Tensor:
         """Draws of the deviation from the mean, with the n draws on the second axis."""

@@ -1,6 +1,6 @@
 """Batches of small matrices `(..., d, d)` and vectors `(..., d)`.
 
-For d = 1, and in part for d = 2, elementwise formulas are many times faster than `torch.linalg`.
+Elementwise formulas are many times faster than `torch.linalg` for d = 1 and, compiled, for d = 2.
 Nothing here raises on a singular matrix: one bad batch member must not stop the others.
 """
 
@@ -15,6 +15,10 @@ def eye(like: Tensor) -> Tensor:
     return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
+def _by_hand(a: Tensor) -> bool:
+    return a.shape[-1] == 2 and torch.compiler.is_compiling()
+
+
 def total(x: Tensor) -> Tensor:
     """The sum over the last axis."""
     return x.squeeze(-1) if x.shape[-1] == 1 else x.sum(-1)
@@ -27,7 +31,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 def mm(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] == 1:
         return a * b
-    if a.shape[-1] == 2:
+    if _by_hand(a):
         return torch.addcmul(a[..., :1] * b[..., :1, :], a[..., 1:], b[..., 1:, :])
     return a @ b
 
@@ -48,7 +52,7 @@ def sandwich(a: Tensor, b: Tensor) -> Tensor:
 
 
 def symmetric(a: Tensor) -> Tensor:
-    return a if a.shape[-1] == 1 else (a + a.mT) / 2
+    return a if a.shape[-1] == 1 else (a + a.mT).mul_(0.5)
 
 
 def diagonal(a: Tensor) -> Tensor:
@@ -62,7 +66,7 @@ def plus_identity(a: Tensor) -> Tensor:
 def inverse(a: Tensor) -> Tensor:
     if a.shape[-1] == 1:
         return a.reciprocal()
-    if a.shape[-1] == 2:
+    if _by_hand(a):
         p, q, r, s = a.flatten(-2).unbind(-1)
         return (torch.stack([s, -q, -r, p], -1) / (p * s - q * r)[..., None]).unflatten(-1, (2, 2))
     return torch.linalg.inv_ex(a).inverse
@@ -72,7 +76,7 @@ def log_det(a: Tensor) -> Tensor:
     """NaN where the determinant is negative."""
     if a.shape[-1] == 1:
         return a[..., 0, 0].log()
-    if a.shape[-1] == 2:
+    if _by_hand(a):
         return (a[..., 0, 0] * a[..., 1, 1] - a[..., 0, 1] * a[..., 1, 0]).log()
     return torch.logdet(a)
 
