@@ -213,14 +213,16 @@ def test_known_answer(case, name, device):
         with pytest.raises(tp.UnsupportedProblemError, match=r"Use `"):
             solve(problem, name)
         return
-    post = solve(problem, name, times=list(case.moments) or None)
+    finer = {"tol": 0.01} if case.moments and name not in SMOOTH else {}
+    post = solve(problem, name, times=list(case.moments) or None, **finer)
     assert post.reliable
     assert abs(post.log_z - case.log_z) <= allowance(post)
     assert post.log_z.dtype == post.mean.dtype == post.smoothed.model.dtype
     for k, (mean, sd) in enumerate(case.moments.values()):
         slack = 1e-4 if name in SMOOTH else 1e-4 + 0.02 * post.std[k, 0]
-        if sampled(post):
-            slack = 5 * post.std[k, 0] / post.diagnostics["least_ess"].sqrt()
+        if sampled(post):  # the weights' variance adds up over the resamplings
+            variance = 1 / post.diagnostics["least_ess"] + post.log_z_error**2
+            slack = 4 * post.std[k, 0] * variance.sqrt()
         assert abs(post.mean[k, 0] - mean) <= slack
         assert sd is None or abs(post.std[k, 0] - sd) <= slack
 
@@ -280,11 +282,11 @@ def test_tensor_in_a_closure(name):
 
 @every_method
 def test_gradient_with_a_missing_row(name):
-    start = vector(0.0).requires_grad_()
+    start = torch.zeros(8, 1, dtype=torch.float64, requires_grad=True)
     post = solve(watched([1, 2, 3], [1, NAN, 2]).replace(start=start), name)
     covariance = torch.tensor([[2.0, 1], [1, 4]], dtype=torch.float64)
     exact = torch.linalg.solve(covariance, vector(1.0, 2.0)).sum()
-    assert abs(torch.autograd.grad(post.log_z, start)[0] - exact) < (
+    assert abs(torch.autograd.grad(post.log_z.mean(), start)[0].sum() - exact) < (
         0.03 if sampled(post) else 1e-4
     )
 

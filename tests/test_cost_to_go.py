@@ -139,3 +139,25 @@ def test_control_is_clamped():
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_particles_give_the_controls_gradient_without_keeping_their_steps():
+    """With no drift and a terminal cost k x^2 / 2, u = -k x / (1 + k)."""
+    k, saved = torch.tensor(1.0, dtype=torch.float64, requires_grad=True), []
+    task = tp.ControlProblem(
+        terminal_cost=lambda x: k * x**2 / 2, start=torch.zeros(1).double(), t_span=(0, 1)
+    )
+    cost = tp.CostToGo(task, tp.Particles(2000, None), dt=0.05, seed=0)
+    x = torch.ones(200, 1, dtype=torch.float64, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda v: saved.append(v) or v, lambda v: v):
+        cost(0.0, x)
+    assert sum(v.numel() for v in saved) < 2000
+    u = cost.control(0.0, x)
+    by_k, by_x = torch.autograd.grad(u.mean(), [k, x])
+    assert [u.mean().item(), by_k.item(), by_x.sum().item()] == pytest.approx(
+        [-0.5, -0.25, -0.5], abs=0.01
+    )
+    value = cost(0.0, x).sum()
+    task.terminal_cost = lambda x: k * x**2
+    with pytest.raises(RuntimeError, match="before you change"):
+        value.backward()

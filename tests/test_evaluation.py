@@ -123,3 +123,24 @@ def test_gradient_of_a_policy_that_jumps():
     push = vector(1.5).requires_grad_()
     difference = (cost(vector(1.55)) - cost(vector(1.45))) / 0.1
     assert torch.autograd.grad(cost(push), push)[0] == pytest.approx(float(difference), abs=0.01)
+
+
+def test_compiled_evaluation_and_its_gradient():
+    """Under u = -a x, with a terminal cost x^2 / 2, the second moment gives the cost exactly."""
+    a = torch.tensor(0.7, requires_grad=True)
+    task = tp.ControlProblem(terminal_cost=lambda x: x**2 / 2, start=[1.0], t_span=(0, 1))
+    moment, exact = 1, 0
+    for _ in range(18):
+        moment, exact = (1 - a / 18) ** 2 * moment + 1 / 18, exact + a**2 * moment / 36
+    exact, traced = exact + moment / 2, []
+
+    def policy(t, x):
+        traced.append(torch.compiler.is_compiling())
+        return -a * x
+
+    found = tp.evaluate(task, policy, 50_000, dt=1 / 18, times=[0.5], seed=0, compile=True)
+    assert sum(traced) == 18
+    assert abs(found.cost - exact) < 4 * found.cost_error
+    assert torch.allclose(found.controls, -a * found.paths)
+    slopes = [torch.autograd.grad(cost, a)[0].item() for cost in (found.cost, exact)]
+    assert slopes[0] == pytest.approx(slopes[1], abs=0.01)

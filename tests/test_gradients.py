@@ -214,6 +214,26 @@ def test_long_jobs_keep_a_short_graph_and_the_same_gradient(job, monkeypatch):
     assert measured(4096, 1)[0] < max(2.3 * kept, 2 * 4096**0.5)
 
 
+@pytest.mark.filterwarnings("ignore::torch_pathint.ReliabilityWarning")
+@pytest.mark.parametrize("job", LONG_JOBS.values(), ids=LONG_JOBS)
+def test_long_jobs_have_second_derivatives_and_call_hooks_once(job, monkeypatch):
+    root, calls = torch.tensor([0.5, 0.7], dtype=torch.float64, requires_grad=True), []
+    root.register_hook(calls.append)
+
+    def second(long):
+        for module in (tp.numerics.recomputation, tp.particles.rollout):
+            monkeypatch.setattr(module, "LONG", long)
+        rate = root.exp().prod()
+        rest = {"state_cost": lambda t, x: x**2, "start": root[:1], "t_span": (0, 1)}
+        task = tp.ControlProblem(lambda t, x: root[1] - rate * x.tanh(), **rest)
+        value = job(task, dt=1 / 32, times=[1], seed=0)
+        (slope,) = torch.autograd.grad(value, root, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), root)[0]
+
+    assert torch.allclose(second(10**9), second(1), rtol=1e-9)
+    assert len(calls) == 4
+
+
 @pytest.mark.parametrize("long", [1, 10**9])
 def test_a_model_that_changes_before_a_recomputation_is_refused(long, monkeypatch):
     monkeypatch.setattr(tp.particles.rollout, "CHECKPOINT_FROM", 1)

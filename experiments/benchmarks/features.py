@@ -64,8 +64,9 @@ class Jobs:
         run = self.value(lambda: tp.simulate(problem, n, **options).log_z)
         return run, "paths", *self.given, n, steps
 
-    def evaluate(self, n, steps):
-        task, options = self.task(), {"dt": 1 / steps, "times": [1], "scheme": "euler"}
+    def evaluate(self, n, steps, compile=None):
+        task = self.task()
+        options = {"dt": 1 / steps, "times": [1], "scheme": "euler", "compile": compile}
         run = self.value(lambda: tp.evaluate(task, self.network, n, **options).cost)
         return run, "paths", *self.given, n, steps, True
 
@@ -149,6 +150,7 @@ ROWS = [
     ("simulate", 100, "float32", BOTH, {"n": 10_000, "steps": 100}),
     ("evaluate", 2, "float32", BOTH, {"n": 100, "steps": 96}),
     ("evaluate", 100, "float32", BOTH, {"n": 4000, "steps": 100}),
+    ("evaluate", 100, "float32", BOTH, {"n": 4000, "steps": 100, "compile": True}),
     ("Particles", 2, "float32", BOTH, {"n": 1000, "observations": 10}),
     ("Particles", 10, "float64", BOTH, {"n": 10_000, "observations": 30}),
     ("Kalman_smoother", 2, "float64", PLAIN, {"observations": 100}),

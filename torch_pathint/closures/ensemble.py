@@ -15,7 +15,7 @@ from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.model import Model, check_finite
 from torch_pathint.numerics.arrays import check_size, count, positive
 from torch_pathint.numerics.matrices import dot, eye, mv, symmetric_root
-from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
+from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed, standard_normal
 from torch_pathint.particles.rollout import Rollout
 from torch_pathint.posterior import Method, Posterior, Settings
 
@@ -32,7 +32,7 @@ class Ensemble(Method):
     Args:
         n: members. They should outnumber the directions in which errors grow.
         inflation: multiplies the spread before each observation. None takes it from the
-            innovation each time, by Bocquet's finite-size rule.
+            innovation each time, by Bocquet's finite-size rule; the variance grows by at least 1 / n.
 
     >>> from torch_pathint import Observations, Problem, solve
     >>> problem = Problem(None, 1.0, [0.0], (0, 1), observations=Observations([1], [1.0], std=1.0))
@@ -112,7 +112,7 @@ def _anomalies(x: Tensor) -> tuple[Tensor, Tensor]:
 def _mixed(x: Tensor, stream: torch.Generator) -> Tensor:
     """A random rotation that keeps the mean and covariance, and stops outliers from growing."""
     (mean, spread), n = _anomalies(x), len(x)
-    frames = spread.new_empty(2, n, n).normal_(generator=stream)
+    frames = standard_normal((2, n, n), spread, stream)
     frames[..., 0] = 1
     before, after = torch.linalg.qr(frames).Q[..., 1:]
     return (mean + after @ before.T @ spread).movedim(-2, 0).to(x.dtype)
@@ -140,7 +140,7 @@ def _analyse(
     variance = torch.full_like(miss[..., 0], (inflation or 1) ** 2)
     for _ in range(0 if inflation else 3):
         size = weights(variance).square().sum(-1) / (n - 1)
-        variance = ((n - 1) / (n + 1) * (1 + 1 / n + size)).clamp(min=1)
+        variance = ((n - 1) / (n + 1) * (1 + 1 / n + size)).clamp(min=1 + 1 / n)
     w, factor = weights(variance), variance.sqrt()[..., None, None]
     mean = mean + w[..., None, :] @ spread / math.sqrt(n - 1)
     square = dot(miss, miss - mv(s.mT, w))

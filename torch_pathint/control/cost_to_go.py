@@ -19,6 +19,7 @@ from torch_pathint.numerics.arrays import as_finite, positive
 from torch_pathint.numerics.derivatives import autograd_available, gradients, variable
 from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.noise import resolve_seed
+from torch_pathint.numerics.recomputation import CHANGED, deferred
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Settings
 from torch_pathint.solving import GRID_WORK, grid_obstacle
@@ -187,24 +188,40 @@ class CostToGo(nn.Module):
         return torch.cat([self._chunk(method, model, t, part, k) for k, part in enumerate(chunks)])
 
     def _chunk(self, method: Method, model: Model, t: float, x: Tensor, number: int) -> Tensor:
-        """log Z with the settings of the last such query, if the states and the answer are near."""
+        """log Z of some states. Particles run again for a gradient, which bounds its memory."""
         settings = self._settings(
             self.tol or (_SAMPLED if isinstance(method, Particles) else _FINE)
         )
-        model, key = _onward(model, t, x), (t, x.shape, x.dtype, x.device, number, type(method))
+        onward, key = _onward(model, t, x), (t, x.shape, x.dtype, x.device, number, type(method))
         if isinstance(method, Kalman) and model.linear and not (model.timed or self.scheme):
-            settings = dataclasses.replace(settings, dt=model.span)  # one step is exact
-        with torch.set_grad_enabled(model.differentiable):
-            held = self._held.get(key)
-            if held is not None and _near(held.x, x):
-                post = held.method.run(model, dataclasses.replace(settings, dt=held.dt))
-                if post.trouble is None and _near(held.log_z, post.log_z):
-                    return post.log_z
-            post = method.run(model, settings)
-        self._hold(key, x, post)
+            settings = dataclasses.replace(settings, dt=onward.span)  # one step is exact
+        heavy = isinstance(method, Particles) and (number > 0 or model.differentiable)
+        later = heavy and onward.differentiable
+        with torch.set_grad_enabled(onward.differentiable and not later):
+            post = self._posterior(method, onward, settings, key)
+        if not later:
+            return post.log_z
+        method, settings = post.method, dataclasses.replace(settings, dt=post.dt)
+
+        def again(x: Tensor) -> list[Tensor]:
+            if not onward.unchanged():
+                raise RuntimeError(CHANGED)
+            return [method.log_z(_onward(model, t, x), settings)]
+
+        return deferred(again, [post.log_z], [x], onward.tensors)[0]
+
+    def _posterior(self, method: Method, model: Model, settings: Settings, key: Any) -> Posterior:
+        """With the settings of the last such query, if the states and the answer are near."""
+        held = self._held.get(key)
+        if held is not None and _near(held.x, model.origin):
+            post = held.method.run(model, dataclasses.replace(settings, dt=held.dt))
+            if post.trouble is None and _near(held.log_z, post.log_z):
+                return post
+        post = method.run(model, settings)
+        self._hold(key, model.origin, post)
         if post.trouble is not None:
             warnings.warn(post.trouble, ReliabilityWarning, stacklevel=2)
-        return post.log_z
+        return post
 
     def _hold(self, key: Any, x: Tensor, post: Posterior) -> None:
         self._held[key] = _Held(x.detach(), post.log_z.detach(), post.method, post.dt)

@@ -19,6 +19,7 @@ from torch_pathint.model.schedule import Schedule
 from torch_pathint.numerics.arrays import check_size, count
 from torch_pathint.numerics.derivatives import autograd_available, refuse_gradient
 from torch_pathint.numerics.noise import resolve_seed
+from torch_pathint.particles.rollout import COMPILE_FROM
 
 _MAX_STEPS = 2**13
 _MAX_WORK = 2**29  # paths x steps x coordinates
@@ -55,11 +56,13 @@ def evaluate(
     times: Any = None,
     scheme: str | None = None,
     seed: int | None = None,
+    compile: bool | None = None,
 ) -> Evaluation:
     """The mean cost of `n` paths under any policy `(t, x) -> (..., m)`, with its gradient.
 
     With `dt`, the control is held over steps of that length, and the work is fixed. With None the
     cost is for continuous feedback, and its error covers the step. `MPPI` brings its own `dt`.
+    `compile` is as for `simulate`.
 
     >>> task = ControlProblem(terminal_cost=lambda x: x**2 / 2, start=[1.0], t_span=(0, 1))
     >>> result = evaluate(task, lambda t, x: -x / (2 - t), seed=0)
@@ -80,9 +83,11 @@ def evaluate(
         return loop.grid.nodes(outputs(loop) + 1e-3 * loop.grid.lengths.min())
 
     def measure(loop: ClosedLoop, merge: int) -> tuple[Paths, Tensor]:
+        work = n * model.origin.numel() * loop.grid.steps * merge  # merged runs share their noise
+        fast = (work >= COMPILE_FROM if compile is None else compile) and not _solver(policy)
         keep = {0, *nodes(loop).tolist()} if merge == 1 else {0}
         check_size("The stored paths", len(keep) * width, "Ask for fewer `times` or paths.")
-        paths = loop.run(n, seed, keep=keep, merge=merge)
+        paths = loop.run(n, seed, keep=keep, merge=merge, compile=fast)
         return paths, paths.scored_cost()
 
     loop, paths, costs, error = _limit(task, model, policy, dt, scheme, measure)
@@ -142,6 +147,11 @@ def standard_error(samples: Tensor) -> Tensor:
     return (samples.detach().std(0) / math.sqrt(len(samples))).nan_to_num(math.inf, math.inf)
 
 
+def _solver(policy: Policy) -> bool:
+    """Whether the policy is one of the library's methods, which are neither traced nor compiled."""
+    return isinstance(policy, MPPI) or isinstance(getattr(policy, "__self__", None), CostToGo)
+
+
 def _limit(
     task: ControlProblem,
     model: Model,
@@ -158,8 +168,7 @@ def _limit(
     if not callable(policy):
         raise TypeError("`policy` must be a function or a module: `lambda t, x: ...`")
     dt = model.schedule.step_length(policy.dt if dt is None and isinstance(policy, MPPI) else dt)
-    known = isinstance(policy, MPPI) or isinstance(getattr(policy, "__self__", None), CostToGo)
-    term = None if known else policy_term(task, model, policy)
+    term = None if _solver(policy) else policy_term(task, model, policy)
     if dt is None and term is not None:  # the steps must also resolve how the policy varies in time
         model.schedule = Schedule(
             model.problem, model.probe, [*model.moving, term], model.schedule.outputs

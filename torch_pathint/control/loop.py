@@ -1,10 +1,10 @@
 """Paths under a feedback policy."""
 
-import itertools
+import contextlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.noise import MergedNoise, derive_seed, global_seed
-from torch_pathint.numerics.recomputation import recomputed
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.rollout import Rollout
@@ -81,21 +80,28 @@ class _Departures(NamedTuple):
 
 
 class _Feedback(Guide):
-    """Shifts the noise by the control, charges its cost, and remembers the last step."""
+    """Shifts the noise by the control, and keeps the last step's x, u and z.
+
+    It gives two log-weights: minus the control's cost, and that against the uncontrolled process.
+    """
+
+    records = True
 
     def __init__(self, loop: "ClosedLoop", policy: Policy, pathwise: bool) -> None:
         super().__init__(loop.chain)
-        self.loop, self.policy, self.pathwise, self.careful = loop, policy, pathwise, False
+        self.units, self.policy, self.pathwise = loop.units, policy, pathwise
         self.arriving = _Departures(loop.times.roll(1))
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        x, units = self.model.confine(state), self.loop.units
+        x = self.model.confine(state)
         u = checked_control(self.policy(row.t, x), x, z.shape[-1])
         if self.careful and not u.detach().sum().isfinite():
             check_finite("policy", u, float(row.t), x)
-        self.u, self.z = units.clamp(u), z
-        self.shift = shift = units.to_noise(self.u) * times[2].sqrt().to(z.dtype)
-        return z + (shift if self.pathwise else shift.detach()), -dot(shift, shift) / 2
+        self.last = state, (u := self.units.clamp(u)), z
+        shift = self.units.to_noise(u) * times[2].sqrt().to(z.dtype)
+        moving, scored = (shift, shift.detach()) if self.pathwise else (shift.detach(), shift)
+        gain = dot(shift, shift) * -0.5
+        return z + moving, torch.stack([gain, gain - dot(scored, z)])
 
 
 class ClosedLoop:
@@ -150,55 +156,48 @@ class ClosedLoop:
         keep: Collection[int] | None = None,
         merge: int = 1,
         policy: Policy | None = None,
+        compile: bool = False,
     ) -> Paths:
         """Paths, with the nodes in `keep` or else all. Each step takes `merge` steps' noise."""
         policy, steps = policy or self.policy, self.grid.steps
-        if hasattr(policy, "reset"):
-            policy.reset()
         guide = _Feedback(self, policy, not (torch.is_grad_enabled() and self.rough))
-        rollout = Rollout(self.chain, n, seed, False, guide, scored=False)
+        if hasattr(policy, "reset"):  # it remembers, and so cannot be asked twice
+            policy.reset()
+            guide.careful, compile = True, False
+        rollout = Rollout(self.chain, n, seed, compile, guide, scored=False)
         rollout.noise = MergedNoise(rollout.noise, merge)
+        large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
+        rollout.checkpoints = again = large and torch.is_grad_enabled() and not guide.careful
+        if again:
+            rollout.tensors |= self._term.traits.tensors
         x, score = rollout.start()
         group = n if not self.model.start.random else GROUP if grouped else 1
         if grouped and self.model.start.random:
             x, score = (v[: n // GROUP].repeat_interleave(GROUP, 0) for v in (x, score))
 
-        def leg(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
-            """The last state, the gain and the martingale; then x, u and z of each kept step."""
-            (gain, martingale), kept = sums, []
-            for k in range(first, last):
-                before = x
-                x, gain = (rollout.advance if guide.careful else rollout.move)(x, gain, k, k + 1)
-                shift = guide.shift.detach() if guide.pathwise else guide.shift
-                martingale = martingale + dot(shift, guide.z)
-                kept += [before, guide.u, guide.z] if keep is None or k in keep else []
-            return x, torch.stack([gain, martingale]), *kept
+        def move(x: Tensor, gains: Tensor, first: int, last: int) -> tuple[Tensor, ...]:
+            """The last state and the gains; then x, u and z of each kept step."""
+            kept, repeatable = list[Tensor](), global_seed(derive_seed(seed, 3, first), x.device)
+            with repeatable if again else contextlib.nullcontext():  # for a random policy
+                for k in range(first, last):
+                    if keep is None or k in keep:
+                        x, gains = rollout.move(x, gains, first, k + 1)
+                        first = k + 1
+                        kept += guide.last
+                return *rollout.move(x, gains, first, last), *kept
 
-        def repeatable(first: int, last: int, x: Tensor, sums: Tensor) -> tuple[Tensor, ...]:
-            with global_seed(derive_seed(seed, 3, first), x.device):  # for a random policy
-                return leg(first, last, x, sums)
-
-        remembers = hasattr(policy, "reset")  # and so cannot be asked twice
-        large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
-        sums, kept = score.new_zeros(2, *score.shape), list[Tensor]()
-        for ends in itertools.pairwise([*range(0, steps, max(8, math.isqrt(steps))), steps]):
-            guide.careful, move = remembers, partial(leg, *ends)
-            if large and not remembers and torch.is_grad_enabled():
-                used = self.model.tensors | self._term.traits.tensors
-                found = recomputed(partial(repeatable, *ends), steps, used)(x, sums)
-            else:
-                found = move(x, sums)
-            if not (found[0].sum() * 0 + found[1].max() < math.inf):
-                guide.careful = True  # checks each step, to name the cause
-                found = move(x, sums)
-            x, sums = found[:2]
-            kept += found[2:]
-        (gain, martingale), (xs, us, zs) = sums, (kept[k::3] for k in range(3))
-        score = score if guide.pathwise else score + (martingale - martingale.detach())
+        gains, kept = score.new_zeros(2, *score.shape), list[Tensor]()
+        for first, last in rollout.legs(range(steps) if guide.careful else (), False):
+            if first < last:
+                x, gains, *found = rollout.checked(move, x, gains, first, last)
+                kept += found
+        if not guide.pathwise:
+            martingale = (gains[0] - gains[1]).nan_to_num(0, 0, 0)
+            score = score + (martingale - martingale.detach())
         if (terminal := rollout.weights_at(steps, x)) is not None:
-            gain = gain + terminal
-        fields = torch.stack([*xs, x]), torch.stack(us), torch.stack(zs)
-        return Paths(*fields, -gain, (gain - martingale).detach(), score, group)
+            gains = gains + terminal
+        fields = torch.stack([*kept[::3], x]), torch.stack(kept[1::3]), torch.stack(kept[2::3])
+        return Paths(*fields, -gains[0], gains[1].detach(), score, group)
 
 
 def policy_term(task: ControlProblem, model: Model, policy: Policy) -> Term:

@@ -191,7 +191,9 @@ class _Cost(Renamed):
         self.task = task
 
     def forward(self, *point: Tensor) -> Tensor:
-        return getattr(self.task, self.name)(*point) * (1 / self.task.temperature.to(point[-1]))
+        return (
+            getattr(self.task, self.name)(*point) * self.task.temperature.to(point[-1]).reciprocal()
+        )
 
 
 class _Actuation(Renamed):

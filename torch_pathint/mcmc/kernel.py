@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.mcmc.action import Action
+from torch_pathint.numerics.noise import standard_normal
 
 CALL = 30_000  # the overhead of one evaluation of the action, in sites
 
@@ -59,7 +60,7 @@ class Move(ABC):
             counts[name] = counts.get(name, 0) + amount
 
     def normal(self, like: Tensor) -> Tensor:
-        return like.new_empty(like.shape).normal_(generator=self.stream)
+        return standard_normal(like.shape, like, self.stream)
 
     def uniform(self, like: Tensor) -> Tensor:
         return like.new_empty(like.shape).uniform_(generator=self.stream)

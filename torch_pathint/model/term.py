@@ -109,10 +109,12 @@ class Term:
         return has_jump(lambda x: self(t, x, *self.extra), self._probe.x[0, 0])
 
     def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
-        value = self.function(t, confine(x.to(self.dtype), self.bounds), *extra)
+        own = x if x.dtype == self.dtype else x.to(self.dtype)  # these tests spare slower calls
+        value, shape = self.function(t, confine(own, self.bounds), *extra), x.shape[:-1] + self.tail
         if not isinstance(value, Tensor):
             value = x.new_tensor(value)
-        value = value.to(x).expand(*x.shape[:-1], *self.tail)
+        if value.shape != shape or value.dtype != x.dtype or value.device != x.device:
+            value = value.to(x).expand(shape)
         return total(value) if self.squeeze else value
 
     def along(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:

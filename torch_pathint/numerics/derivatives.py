@@ -4,12 +4,13 @@ The points do not interact, so one reverse pass over their sum gives every gradi
 pass per coordinate gives every Hessian. That is several times faster than `vmap(hessian)`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 
 @contextmanager
@@ -64,22 +65,36 @@ def linearise(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, 
     return value if graph else value.detach(), jacobian
 
 
+def _edges(tensors: Iterable[Tensor]) -> dict[Any, Tensor]:
+    return {get_gradient_edge(tensor)[:2]: tensor for tensor in tensors if tensor.requires_grad}
+
+
+def _behind(edges: Iterable[Any], stops: Container[Any] = ()) -> set[Any]:
+    """The edges of the graph that a gradient reaches from these."""
+    frontier, seen = set(edges), set[Any]()
+    while frontier:
+        ups = (up for edge in frontier if edge not in stops for up in edge[0].next_functions)
+        frontier = {up for up in ups if up[0] is not None} - seen
+        seen |= frontier
+    return seen
+
+
+def sources(outputs: Iterable[Tensor], known: Iterable[Tensor] = ()) -> set[Tensor]:
+    """The leaves and the `known` tensors at which the outputs' graph begins."""
+    ends, stops = _edges(outputs), _edges(known)
+    seen = {*ends, *_behind(ends, stops)}
+    leaves = {node.variable for node, _ in seen if hasattr(node, "variable")}
+    return leaves | {tensor for edge, tensor in stops.items() if edge in seen}
+
+
 def independent(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors themselves or, if one was computed from another, the leaves behind them all.
 
     An adjoint solve differentiates by each of its parameters, so it would count twice what
     reaches one of them through another.
     """
-    tensors = list(tensors)
-    nodes = {torch.autograd.graph.get_gradient_edge(tensor).node for tensor in tensors}
-    ancestors: set[Any] = set()
-    frontier: set[Any] = nodes
-    while frontier:
-        frontier = {up for node in frontier for up, _ in node.next_functions if up} - ancestors
-        ancestors |= frontier
-    if nodes.isdisjoint(ancestors):
-        return tensors
-    return [node.variable for node in nodes | ancestors if hasattr(node, "variable")]
+    edges = _edges(tensors)
+    return list(edges.values() if _behind(edges).isdisjoint(edges) else sources(edges.values()))
 
 
 def refuse_gradient(value: Tensor, order: int, reason: str) -> Tensor:

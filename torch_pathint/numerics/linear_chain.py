@@ -20,6 +20,7 @@ from torch_pathint.numerics.matrices import (
     semidefinite,
     symmetric,
 )
+from torch_pathint.numerics.noise import standard_normal
 from torch_pathint.numerics.scan import each, rows, scan
 
 
@@ -132,7 +133,7 @@ class LinearChain:
         """Draws of the deviation from the mean, with the n draws on the second axis."""
         step = self.smoothed
         shape = (len(step.offset), n, *step.offset.shape[1:])
-        xi = step.offset.new_empty(shape).normal_(generator=generator)
+        xi = standard_normal(shape, step.offset, generator)
         return walk(step.transition[:, None], mv(root(step.noise)[:, None], xi))
 
 

@@ -1,7 +1,7 @@
 """Seeded random streams. The noise of any step can be drawn again without the steps before it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,7 +14,6 @@ from torch_pathint.numerics.threefry import normals
 
 Noise = Callable[[int, int], Tensor]
 BLOCK = 8  # steps of noise that the compiled generator makes at once
-_SINGLE_FROM = 2**15  # numbers in a step; float32 normals are several times faster to draw
 _LANES = 16  # whole vectors only: C++ leaves signed overflow undefined in a scalar tail
 
 
@@ -36,6 +35,11 @@ def generator(seed: int, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 
+def standard_normal(shape: Sequence[int], like: Tensor, stream: torch.Generator) -> Tensor:
+    """In the dtype of `like`, but drawn as float32, which is five times as fast."""
+    return like.new_empty(shape, dtype=torch.float32).normal_(generator=stream).to(like.dtype)
+
+
 @contextmanager
 def global_seed(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generator for a while, since `torch.distributions` can use no other."""
@@ -53,13 +57,12 @@ class TorchNoise:
     def __init__(self, seed: int, shape: tuple[int, ...], like: Tensor) -> None:
         self.seed, self.shape, self.like = seed, shape, like
         self.generator = generator(seed, like.device)
-        self.dtype = torch.float32 if math.prod(shape) >= _SINGLE_FROM else like.dtype
 
     def __call__(self, first: int, steps: int) -> Tensor:
         """The noise of steps `first` to `first + steps - 1`, of shape `(steps, *shape)`."""
-        noise = self.like.new_empty(steps, *self.shape, dtype=self.dtype)
-        for k in range(steps):
-            noise[k].normal_(generator=self.generator.manual_seed(self.seed + first + k))
+        noise = self.like.new_empty(steps, *self.shape, dtype=torch.float32)
+        for seed, row in enumerate(noise.unbind(), self.seed + first):
+            row.normal_(generator=self.generator.manual_seed(seed))
         return noise.to(self.like.dtype)
 
 
@@ -83,12 +86,9 @@ class ThreefryNoise:
         return self.block
 
     def __call__(self, first: int, steps: int) -> Tensor:
-        number, row = divmod(first, BLOCK)
-        noise = self._rows(number)[row : row + steps]
-        rest = steps - len(noise)
-        if rest:
-            noise = torch.cat([noise, self._rows(number + 1)[:rest]])
-        return noise.movedim(1, -1)
+        blocks = range(first - first % BLOCK, first + steps, BLOCK)
+        parts = [self._rows(k // BLOCK)[max(0, first - k) : first + steps - k] for k in blocks]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).movedim(1, -1)
 
 
 class MergedNoise:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_pathint.chain import Chain
 from torch_pathint.grid.mesh import Mesh
+from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.matrices import (
     diagonal,
     dot,
@@ -33,6 +34,8 @@ class Guide(ABC):
     arriving: Any
     leaving: Any
     complete = True  # false if it is known to steer away from routes that matter
+    careful = False  # true while the cause of a NaN is sought
+    records = False  # true if it keeps tensors of the last step
 
     def __init__(self, chain: Chain) -> None:
         self.chain, self.model = chain, chain.model
@@ -68,6 +71,8 @@ class PolicyGuide(Guide):
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         push = self.policy(times[0], self.chain.position(state.detach())).detach()
+        if self.careful:
+            check_finite("guide", push, float(times[0]), self.chain.position(state))
         return _reweighted(z, z + push * times[2].sqrt().to(z.dtype), 0.0)
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
 from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed
-from torch_pathint.numerics.recomputation import LONG, recomputed
+from torch_pathint.numerics.recomputation import LONG, recomputed, twice
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.score import Score
@@ -71,10 +71,11 @@ class Rollout:
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
         self.noise: Noise = source(derive_seed(seed, 0), shape, model.origin)
-        graphs = model.origin.is_cuda and self.size <= _GRAPH_UP_TO and not model.differentiable
+        graphs = model.origin.is_cuda and self.size <= _GRAPH_UP_TO
+        graphs = graphs and not (model.differentiable or (guide and guide.records))
         self.kernel = Kernel(advance, compile, fuse=True, graphs=graphs)
         self.long = work >= CHECKPOINT_FROM or self.grid.steps >= LONG
-        self.checkpoints = self.long and model.differentiable
+        self.checkpoints, self.tensors = self.long and model.differentiable, model.tensors
         self.score = None
         if scored and model.differentiable and (score := Score(chain)).needed:
             self.score = score
@@ -107,7 +108,7 @@ class Rollout:
         A leg is at most about the root of the number of steps, which bounds a gradient's memory.
         """
         steps = self.grid.steps
-        longest = UNROLL * max(8, math.isqrt(steps) // UNROLL)
+        longest = UNROLL * max(1 if self.checkpoints else 8, math.isqrt(steps) // UNROLL)
         nodes = {*stops, *self.chain.rows, *range(0, steps, longest), steps}
         legs = list(itertools.pairwise([0, *sorted(nodes)]))
         return progress_bar(legs, f"{self.n} particles", progress)
@@ -118,17 +119,26 @@ class Rollout:
         """Move along one leg, adding the potential's share to the log-weights."""
         if first == last or first in self.still:
             return x, log_weights
-        move: Any = functools.partial(self.move, first=first, last=last)
+        x, log_weights = self.checked(self.move, x, log_weights, first, last)
+        return x, log_weights
+
+    def checked(
+        self, move: Callable[..., Any], x: Tensor, log_weights: Tensor, first: int, last: int
+    ) -> Sequence[Tensor]:
+        """A function like `move`, which may return more. A large gradient calls it again."""
+        move = functools.partial(move, first=first, last=last)
         if self.checkpoints and last - first > 1 and torch.is_grad_enabled():
-            move = recomputed(move, self.grid.steps, self.model.tensors)
-        moved, weighed = move(x, log_weights)
-        if not (moved.sum() * 0 + weighed.max() < math.inf):  # NaN persists, so one test will do
+            move = recomputed(move, self.grid.steps, self.tensors)
+        found = move(x, log_weights)
+        if not (found[0].sum() * 0 + found[1].max() < math.inf):  # NaN persists: one test will do
+            if self.guide is not None:
+                self.guide.careful = True
             times = self.chain.times[first:last]
             explain(self.chain, times, x, lambda k, state: self._steered(first + k, state)[0])
-        return moved, weighed
+        return found
 
     def move(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
-        """The same with no check, and so with no wait for the device."""
+        """`advance` with no check, and so with no wait for the device."""
         while first < last:
             unrolled = (self.kernel.compiled or self.size < _SMALL) and not self.score
             steps = UNROLL if unrolled and last - first >= UNROLL else 1
@@ -138,9 +148,12 @@ class Rollout:
                 steered, log_ratio = self._steered(first, x)
                 x, gained = self.score.step(first, x, steered)
                 log_weights = log_weights + log_ratio + gained
-            elif self.kernel.compiled:
+            elif self.kernel.compiled and not twice.get():  # compiled code has one derivative
                 table = table and each(for_compiler, table)
-                state = for_compiler(coordinates_first(x), 0), for_compiler(log_weights, 0)
+                state = (
+                    for_compiler(coordinates_first(x), 0),
+                    for_compiler(log_weights, log_weights.ndim + 1 - x.ndim),
+                )
                 times, xi = for_compiler(times), for_compiler(xi, 1)
                 x, log_weights = self.kernel(self.chain, self.guide, table, times, *state, xi)
             else:
