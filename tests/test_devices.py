@@ -49,7 +49,7 @@ def test_the_pretend_device_keeps_the_rules(accelerator):
 def well(**rest):
     seen = tp.Observations([0.5, 1], [-0.8, 0.1], std=0.4)
     rest = {"start": known.vector(-1.0), "start_std": 0.3, "observations": seen} | rest
-    return tp.systems.double_well(t_span=(0, 1), **rest)
+    return tp.systems.double_well(**{"t_span": (0, 1)} | rest)
 
 
 def reach():
@@ -58,6 +58,11 @@ def reach():
 
 def pinned():
     return well(observations=tp.Observations([0.5, 1], [-0.8, 0.1], std=0))
+
+
+def long_well():
+    times = torch.linspace(0.1, 1, 130, dtype=torch.float64) ** 1.5
+    return well(observations=tp.Observations(50 * times, -times, std=0.3), t_span=(0, 50))
 
 
 def lattice():
@@ -69,6 +74,7 @@ SOLVES = [
     *((problem, None) for problem in (known.a, known.f, known.h, reach, pinned)),
     *((problem, tp.Particles(300)) for problem in (known.a, known.d, known.f, known.g, reach)),
     *((problem, tp.Gaussian("corrected")) for problem in (known.d, known.f)),
+    (long_well, None),
     (well, tp.Gaussian(solver="shooting", starts=1)),
     *((well, m) for m in (tp.Kalman(), tp.MomentClosure(2, 0), tp.MeanField(), tp.Ensemble(9))),
 ]
@@ -133,14 +139,27 @@ def test_experiments_tasks(device):
     assert on(device, tp.CostToGo(task).control(0.5, task.start))
 
 
+def wave(t, x):
+    return t.sin() - x
+
+
+def sine(task, d):
+    return task.problem.replace(
+        drift=lambda t, x: x.sin(), potential=None, start=task.start.repeat(d)
+    )
+
+
 @pytest.mark.parametrize(
     "job",
     [
         lambda task, dt: tp.simulate(task.problem, 4, dt=dt, times=[1]),
         lambda task, dt: tp.evaluate(task, lambda t, x: -x, 4, dt=dt, times=[1]),
         lambda task, dt: tp.MPPI(task, 4, 1.0, dt, compile=False).command(task.start),
+        lambda task, dt: tp.solve(task.problem.replace(drift=wave), tp.Grid(36, [(-6, 8)]), dt=dt),
+        lambda task, dt: tp.solve(sine(task, 1), tp.Kalman(), dt=dt),
+        lambda task, dt: tp.solve(sine(task, 40), tp.Kalman(), dt=dt, scheme="euler"),
     ],
-    ids=["simulate", "evaluate", "MPPI"],
+    ids=["simulate", "evaluate", "MPPI", "Grid", "extended in windows", "extended singly"],
 )
 def test_steps_do_not_wait_for_the_device(job, accelerator):
     task, waits = known_control.a().to(pretend.DEVICE), []

@@ -6,6 +6,7 @@ import torch
 from known import brownian, vector
 
 import torch_pathint as tp
+from torch_pathint.grid import series
 
 
 @pytest.mark.parametrize(
@@ -127,3 +128,64 @@ def test_escape_over_a_barrier_grows_at_kramers_rate():
         height.exp()[1:] * torch.cumulative_trapezoid((-height).exp(), x), x[1:]
     )
     assert (chance(40) - chance(10)) / 30 == pytest.approx(0.02 / float(mean_time), rel=0.02)
+
+
+def long_series(theta, count=200, even=True, std=0.4, batch=(), outlier=0):
+    stream = torch.Generator().manual_seed(0)
+    gaps = torch.rand(count, generator=stream, dtype=torch.float64) + 0.5
+    times = (torch.ones_like(gaps) if even else gaps).cumsum(0) / 2
+    values = 0.7 * torch.randn(count, *batch, 1, generator=stream)
+    values[count // 2] += outlier
+    values[7] = torch.nan
+    seen = tp.Observations(times, values, std=std)
+    rest = {"observations": seen, "terminal": lambda x: x**2, "t_span": (0, 109)}
+    return tp.Problem(lambda t, x: -theta[0] * x, theta[1], known.vector(0.3), **rest)
+
+
+SERIES = {
+    "even": {},
+    "uneven, in a batch": {"even": False, "batch": (2,)},
+    "outlier": {"outlier": 5},
+    "exact": {"std": 0},
+    "far sharper than any mesh": {"std": 1e-6},
+    "some sharp": {"std": torch.tensor([[1e-4], [0.3]]).repeat(100, 1)},
+}
+
+
+@pytest.mark.parametrize("options", SERIES.values(), ids=SERIES)
+def test_long_series_in_segments_match_kalman(options, monkeypatch):
+    theta, settled = known.vector(1.0, 0.9).requires_grad_(), []
+    run = series.in_segments
+    monkeypatch.setattr(series, "in_segments", lambda *a: settled.append(run(*a)) or settled[-1])
+
+    def figures(method):
+        post = tp.solve(long_series(theta, **options), method, times=[0.2, 33.1, 109], tol=1e-3)
+        assert post.reliable.all()
+        slope = torch.autograd.grad(post.log_z.sum(), theta, create_graph=True)[0]
+        bend = torch.autograd.grad(slope[0] + post.mean.sum(), theta)[0]
+        moments = torch.stack([post.mean, post.std, post.filtered.mean])
+        return torch.hstack([post.log_z, slope / 10, bend / 100, moments.flatten()])
+
+    torch.testing.assert_close(
+        figures(tp.Grid(max_work=2e9)), figures(tp.Kalman()), rtol=0, atol=2e-3
+    )
+    assert settled[-1] is not None
+
+
+@pytest.mark.parametrize("scheme", [None, "euler"])
+def test_a_series_that_never_forgets_is_taken_step_by_step(scheme):
+    problem = long_series(known.vector(0.0, 0.3), std=20.0).replace(terminal=None)
+    options = {"dt": 0.5, "scheme": scheme, "times": [1, 50]}
+    found, exact = (tp.solve(problem, method, **options) for method in (tp.Grid(), tp.Kalman()))
+    assert abs(found.log_z - exact.log_z) < 1e-3
+    assert torch.allclose(found.std, exact.std, atol=0.01)
+
+
+def test_the_gradient_has_no_kink_where_the_drift_vanishes_on_a_mesh_point():
+    def slope(centre):
+        centre = torch.tensor(centre, dtype=torch.float64, requires_grad=True)
+        problem = known.watched([0.1, 0.2], [0.1, -0.2], std=0)
+        problem = problem.replace(drift=lambda t, x: centre - x)
+        return torch.autograd.grad(tp.solve(problem, tp.Grid(37, [(-3, 3)])).log_z, centre)[0]
+
+    assert abs(slope(1e-9) - slope(-1e-9)) < 1e-8

@@ -32,6 +32,7 @@ class Settings:
     compile: bool | None
     progress: bool | None
     processes: Processes = ALONE
+    paths: bool = True  # false if only log Z need be accurate
 
 
 class Method(ABC):

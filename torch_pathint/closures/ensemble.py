@@ -32,7 +32,7 @@ class Ensemble(Method):
     Args:
         n: members. They should outnumber the directions in which errors grow.
         inflation: multiplies the spread before each observation. None takes it from the
-            innovation each time, by Bocquet's finite-size rule; the variance grows by at least 1 / n.
+            innovation each time, by Bocquet's finite-size rule, with a floor of sqrt(1 + 1 / n).
 
     >>> from torch_pathint import Observations, Problem, solve
     >>> problem = Problem(None, 1.0, [0.0], (0, 1), observations=Observations([1], [1.0], std=1.0))

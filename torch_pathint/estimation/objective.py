@@ -51,11 +51,13 @@ class Objective:
         return replace(self.settings, seed=derive_seed(seed or self.settings.seed or 0, k))
 
     @torch.no_grad()
-    def solve(self, u: Tensor, times: list[Any] | None = None) -> list[Posterior]:
+    def solve(
+        self, u: Tensor, times: list[Any] | None = None, paths: bool = True
+    ) -> list[Posterior]:
         problems = listed(self.parameters.load(u)[1])
         models = map(Model, problems, times or [None] * len(problems))
         return [
-            self.method.run(model, replace(self._settings(k), dt=self.step(model)))
+            self.method.run(model, replace(self._settings(k), dt=self.step(model), paths=paths))
             for k, model in enumerate(models)
         ]
 
@@ -65,7 +67,7 @@ class Objective:
     def hold(self, u: Tensor) -> None:
         """Let the method choose its settings here."""
         if self.held_at is None or not torch.equal(u, self.held_at):
-            self.posts, self.held_at = self.solve(u), u
+            self.posts, self.held_at = self.solve(u, paths=False), u
 
     @property
     def sampled(self) -> bool:

@@ -19,6 +19,7 @@ _MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
 _STALL = 10, 0.1  # steps, and the gain over them below which a large model has converged
 _ROUNDS = 6
 _SEEDS = 6
+_LOPSIDED = 0.01
 _FLAT = 1e-5  # an eigenvalue of the Hessian, in units of its diagonal, that counts as zero
 
 
@@ -150,9 +151,13 @@ class Search:
 
     def _measure(self, gradient: Tensor) -> Tensor | None:
         """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
-        hessian = torch.stack([self._column(k, gradient) for k in range(len(self.u))])
         least = torch.where(self.objective.parameters.positive, 1e-6, 1e-12 / (1 + self.u**2))
-        scale = hessian.diag().abs().maximum(least).rsqrt()
+        rough = self.objective.sampled or self.objective.posts[0].log_z.dtype != torch.float64
+        for wide in (rough, True):  # a kink within a narrow difference spoils the symmetry
+            hessian = torch.stack([self._column(k, gradient, wide) for k in range(len(self.u))])
+            scale = hessian.diag().abs().maximum(least).rsqrt()
+            if wide or ((hessian - hessian.T) * scale * scale[:, None]).abs().max() < _LOPSIDED:
+                break
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
         flat = values < _FLAT
         self.loose = vectors[:, flat].square().sum(1) > 1e-3
@@ -163,9 +168,8 @@ class Search:
         reach = vectors[:, 0].abs().max()
         return vectors[:, 0] / reach if values[0] < -max(0.01, 0.1 * float(reach) ** 2) else None
 
-    def _column(self, k: int, gradient: Tensor) -> Tensor:
+    def _column(self, k: int, gradient: Tensor, wide: bool) -> Tensor:
         """Differences of the gradient over a fair share of the error bar; central if wide."""
-        wide = self.objective.sampled or self.objective.posts[0].log_z.dtype != torch.float64
         share, h = (1.0, 0.1) if self.objective.sampled else (0.02, 1e-3) if wide else (1e-3, 3e-5)
         unit, column = torch.eye(len(self.u), dtype=torch.float64)[k], torch.zeros_like(self.u)
         for _ in range(4):

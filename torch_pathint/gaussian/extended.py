@@ -73,14 +73,16 @@ class Extended(Linearisation):
         return self.model.likelihood is not None and not self.model.likelihood.quadratic
 
     def _singly(self, nodes: range, last: Stretch, explain: bool) -> Stretch:
+        if explain:  # checks wait for the device, so they come only after a failure
+            with contextlib.suppress(ValueError):  # a function may refuse NaN
+                whole = self._singly(nodes, last, False)
+                if (whole.x.sum() + whole.law.cov.sum() + whole.log_scale.sum()).isfinite():
+                    return whole
+            self.check = True
         found = [last]
         for node in nodes:
             found.append(self._step(node, found[-1]))
-        whole = Stretch.joined(found[1:])
-        if explain and not (whole.x.sum() + whole.law.cov.sum() + whole.log_scale.sum()).isfinite():
-            self.check = True
-            return self._singly(nodes, last, False)
-        return whole
+        return Stretch.joined(found[1:])
 
     def _step(self, node: int, last: Stretch) -> Stretch:
         x, past = last.x, last.law

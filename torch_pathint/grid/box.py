@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.grid.mesh import Box
 from torch_pathint.grid.passage import mesh_for
+from torch_pathint.grid.series import sweeps_for
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.matrices import diagonal
@@ -87,7 +88,7 @@ def distant_mass(sweeps: Sweeps, tol: float, max_work: float) -> Box | None:
     box = _within_bounds(mesh.model, 2 * low - high, 2 * high - low)
     try:
         wider = mesh_for(mesh.model, box, 3 * mesh.points)
-        wide = Sweeps(wider, sweeps.grid, sweeps.times, sweeps.euler)
+        wide = sweeps_for(wider, sweeps.grid, sweeps.times, sweeps.euler)
         if wide.work() > max_work / 8:
             return None
         wide.run(False, blur=1.5)

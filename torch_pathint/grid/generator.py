@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.model.model import check_finite
-from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import diagonal
 
 # Over offsets -3 to 3. The first two are of sixth order. Adding the third, times |b|, makes the
@@ -19,34 +20,43 @@ _SECOND = [c / 180 for c in (2, -27, 270, -490, 270, -27, 2)]
 _UPWIND = [c / 60 for c in (1, -6, 15, -20, 15, -6, 1)]
 
 
-def on_mesh(mesh: Mesh, term: Term | None, t: Tensor, tail: tuple[int, ...] = ()) -> Tensor:
-    """A function's values `(B, G, *tail)`; zeros if there is none."""
-    if term is None:
-        return mesh.x.new_zeros(1, mesh.size, *tail)
-    return checked(mesh, term.name, mesh.evaluate(lambda x: term(t, x)), float(t))
-
-
 def checked(mesh: Mesh, name: str, value: Tensor, t: float) -> Tensor:
     """The same values `(B, G, ...)`, which must be finite."""
     check_finite(name, value, t, mesh.x.expand(len(value), -1, -1))
     return value
 
 
-def coefficients(mesh: Mesh, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """b, nu and V on the mesh, for one row of `step_times`."""
-    model, diffusion, d = mesh.model, mesh.model.diffusion, mesh.model.dim
+def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
+    """b, nu and V, each `(K, B, G, ...)`, for K rows of `step_times`."""
+    model, diffusion = mesh.model, mesh.model.diffusion
 
-    def covariance(x: Tensor) -> Tensor:
-        nu = diffusion.covariance(diffusion(times[0], x))
-        return nu + x.new_zeros(*x.shape, 1)
+    def on_mesh(name: str, along: Callable[[Tensor, Tensor], Tensor], t: Tensor) -> Tensor:
+        values = mesh.evaluate(lambda x: along(t, x.expand(len(t), *x.shape)).movedim(0, -1))
+        values = values.movedim(-1, 0)
+        if not values.detach().sum().isfinite():
+            for value, time in zip(values, t.tolist(), strict=True):
+                checked(mesh, name, value, time)
+        return values
 
-    nu = checked(mesh, "diffusion", mesh.evaluate(covariance), float(times[0]))
-    return on_mesh(mesh, model.drift, times[0], (d,)), nu, on_mesh(mesh, model.potential, times[1])
+    def covariance(t: Tensor, x: Tensor) -> Tensor:
+        return diffusion.covariance(diffusion.along(t, x)) + x.new_zeros(*x.shape, 1)
+
+    zero, (drift, potential) = (
+        mesh.x.new_zeros(len(times), 1, *mesh.x.shape),
+        (model.drift, model.potential),
+    )
+    nu = on_mesh("diffusion", covariance, times[:, 0])
+    b = on_mesh("drift", drift.along, times[:, 0]) if drift else zero
+    return [
+        b,
+        nu,
+        on_mesh(potential.name, potential.along, times[:, 1]) if potential else zero[..., 0],
+    ]
 
 
 @functools.cache
 def _stencils(d: int, mixed: bool) -> tuple[tuple[tuple[int, ...], ...], Tensor]:
-    """The offsets, and a matrix that takes the terms listed in `Generator` to their weights."""
+    """The offsets, and a matrix that takes the terms listed in `generators` to their weights."""
     units = torch.eye(d, dtype=torch.long)
     terms = [[(unit, 1.0, stencil)] for stencil in (_FIRST, _UPWIND, _SECOND) for unit in units]
     for a, b in itertools.combinations(units, 2) if mixed else ():
@@ -59,22 +69,36 @@ def _stencils(d: int, mixed: bool) -> tuple[tuple[tuple[int, ...], ...], Tensor]
     return tuple(weights), torch.tensor(list(weights.values()), dtype=torch.float64)
 
 
-class Generator:
-    """The operator, less the constant `floor` `(B, 1)` that is the least of V."""
+def _upwinding(b: Tensor, nu: Tensor) -> Tensor:
+    """|b| where there is no noise. Noise makes it needless, and rounds its kink in parameters."""
+    return b * b / (b * b + nu * nu + 1e-200).sqrt()
 
-    def __init__(self, mesh: Mesh, times: Tensor) -> None:
-        b, nu, potential = coefficients(mesh, times)
-        d, h, mixed = mesh.model.dim, mesh.spacing, not mesh.model.diffusion.diagonal
-        self.floor = potential.detach().amin(1, keepdim=True)
-        b, nu = b / h, nu / (2 * h[:, None] * h)
-        pairs = list(itertools.combinations(range(d), 2))
-        mixed = mixed and any(nu.requires_grad or nu[..., i, j].any() for i, j in pairs)
-        terms = [*b.unbind(-1), *b.abs().unbind(-1), *diagonal(nu).unbind(-1)]
-        terms += [nu[..., i, j] for i, j in pairs if mixed] + [potential - self.floor]
-        offsets, table = _stencils(d, mixed)
-        weights = table.to(b) @ torch.stack(torch.broadcast_tensors(*terms), 1)  # (B, offsets, G)
-        self.weights, self.neighbours = mesh.connect(weights, mesh.neighbours(offsets))
-        self.rate = float(self.weights.detach().abs().sum(1).max())  # bounds every eigenvalue
+
+def generators(mesh: Mesh, times: Tensor) -> list["Generator"]:
+    """One for each row of `step_times`."""
+    b, nu, potential = coefficients(mesh, times)
+    d, h, mixed = mesh.model.dim, mesh.spacing, not mesh.model.diffusion.diagonal
+    floors = potential.detach().amin(-1, keepdim=True)
+    b, nu = b / h, nu / (2 * h[:, None] * h)
+    pairs = list(itertools.combinations(range(d), 2))
+    mixed = mixed and any(nu.requires_grad or nu[..., i, j].any() for i, j in pairs)
+    terms = [*b.unbind(-1), *_upwinding(b, diagonal(nu)).unbind(-1), *diagonal(nu).unbind(-1)]
+    terms += [nu[..., i, j] for i, j in pairs if mixed] + [potential - floors]
+    offsets, table = _stencils(d, mixed)
+    weights = table.to(b) @ torch.stack(torch.broadcast_tensors(*terms), -2)
+    stencils = [mesh.connect(one, mesh.neighbours(offsets)) for one in weights.unbind()]
+    rates = torch.stack([one.detach() for one, _ in stencils]).abs().sum(2).amax((1, 2)).tolist()
+    return [Generator(*own, *rest) for own, *rest in zip(stencils, floors, rates, strict=True)]
+
+
+@dataclass(frozen=True)
+class Generator:
+    """The operator at one time, less the constant `floor` that is the least of V."""
+
+    weights: Tensor  # (B, offsets, G)
+    neighbours: Tensor
+    floor: Tensor  # (B, 1)
+    rate: float  # bounds every eigenvalue
 
     def apply(self, values: Tensor, adjoint: bool) -> Tensor:
         """The backward operator, or its adjoint, the forward one, on `(..., B, G)`."""
@@ -86,9 +110,9 @@ class Generator:
         near = values.gather(-1, self.neighbours.expand(*values.shape[:-1], -1))
         return (self.weights * near.unflatten(-1, self.weights.shape[1:])).sum(-2)
 
-    def step(self, values: Tensor, dt: float, adjoint: bool) -> Tensor:
+    def step(self, values: Tensor, dt: float | Tensor, adjoint: bool) -> Tensor:
         """One fourth-order Runge-Kutta step, which is stable for `dt * rate <= 2.5`."""
         result = values
         for order in (4, 3, 2, 1):
-            result = torch.add(values, self.apply(result, adjoint), alpha=dt / order)
+            result = values + self.apply(result, adjoint) * (dt / order)
         return result

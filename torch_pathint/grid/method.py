@@ -11,7 +11,8 @@ from torch_pathint.grid.box import better_box, distant_mass, edge_mass, first_bo
 from torch_pathint.grid.densities import Filter, Smoother, field
 from torch_pathint.grid.mesh import Box
 from torch_pathint.grid.passage import mesh_for
-from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.grid.series import sweeps_for
+from torch_pathint.grid.sweeps import Sweeps, pointlike
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import as_finite, count, positive
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -63,7 +64,9 @@ class Grid(Method):
             sweeps, dt, error, settled = self._refine(model, settings)
         if model.differentiable:
             mesh = mesh_for(model, sweeps.mesh.box, sweeps.mesh.points)
-            sweeps = Sweeps(mesh, sweeps.grid, sweeps.times, sweeps.euler).run(settings.progress)
+            sweeps = sweeps_for(mesh, sweeps.grid, sweeps.times, sweeps.euler).run(
+                settings.progress
+            )
         mesh, times = sweeps.mesh, model.schedule.outputs
         if times is None:
             times = sweeps.times[
@@ -92,7 +95,11 @@ class Grid(Method):
             smoothed=smoothed,
             filtered=filtered,
             make_field=lambda: field(smoothed, filtered, sweeps, picks),
-            diagnostics={"edge_mass": spilled, "steps": sweeps.grid.steps},
+            diagnostics={
+                "edge_mass": spilled,
+                "steps": sweeps.grid.steps,
+                "interpolated": sweeps.interpolates,
+            },
             trouble=trouble,
         )
 
@@ -100,7 +107,7 @@ class Grid(Method):
         assert self.box and self.points and settings.dt
         euler = _is_chain(model, settings)
         grid = model.schedule.grid(settings.dt if euler or model.timed else model.span)
-        sweeps = Sweeps(mesh_for(model, self.box, self.points), grid, grid.times[:1], euler)
+        sweeps = sweeps_for(mesh_for(model, self.box, self.points), grid, grid.times[:1], euler)
         return sweeps.backward(False).log_z.expand(model.batch.numel()).reshape(model.batch)
 
     def _check(self, model: Model, settings: Settings) -> None:
@@ -117,7 +124,7 @@ class Grid(Method):
                 raise ValueError(f"`start` lies outside `box` = {self.box}; widen it")
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`Grid` has a rule of its own; leave out `scheme`")
-        if not _can_pin(model, self.box):
+        if model.pinned and not _can_pin(model, self.box):
             model.require_density("In this problem, `Grid`")
         if model.reach is not None and (
             model.reach.traits.jumps or not model.full_rank or _is_chain(model, settings)
@@ -145,13 +152,13 @@ class Grid(Method):
         size = FIRST_POINTS[model.dim] if self.points is None else self.points / _RATIO**2
         box, negligible = self.box or first_box(model, first_dt), min(1e-5, settings.tol / 100)
         blocks = max(1, len(model.schedule.observed) / 1000)
-        work, glance = 0.0, model.dim == 1
+        work, glance, good = 0.0, model.dim == 1, False
         levels: list[tuple[Tensor, Tensor]] = []
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
             base = _base(model, dt, euler)
             grid = TimeGrid.build(base.times, base.times[base.observed], dt)
-            sweeps = Sweeps(mesh_for(model, box, round(size)), grid, base.times.unique(), euler)
+            sweeps = sweeps_for(mesh_for(model, box, round(size)), grid, base.times.unique(), euler)
             if (work := work + sweeps.work() / blocks) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
                     raise UnsupportedProblemError(
@@ -159,7 +166,7 @@ class Grid(Method):
                         f"operations, above `max_work` = {self.max_work:g}. Use `Particles()`"
                     )
                 # No other method takes exact observations, so there log Z alone must settle.
-                return *last, error, model.pinned and bool((error <= settings.tol).all())
+                return *last, error, good or (model.pinned and bool((error <= settings.tol).all()))
             searching = self.box is None and not levels
             sweeps.run(settings.progress, blur=1.5 if searching else 0)
             if not sweeps.overlap > _LEAST_OVERLAP and (not searching or changes >= _SHRINKS):
@@ -169,7 +176,7 @@ class Grid(Method):
             if self.box is None and changes < _BOX_CHANGES:
                 limit = negligible if searching else 100 * negligible
                 if moved := better_box(sweeps, limit, searching and changes < 2 * _SHRINKS):
-                    box, levels, changes = moved, [], changes + 1
+                    box, levels, changes, good = moved, [], changes + 1, False
                     continue
             if searching and glance:
                 glance = False
@@ -185,7 +192,11 @@ class Grid(Method):
                 error = _error([log_z for log_z, _ in levels[-3:]], model)
                 if self.points is not None:
                     return *last, error, True
-                if (error <= settings.tol).all() and _moments_agree(levels, settings.tol):
+                good = bool((error <= settings.tol).all())
+                if good and not settings.paths:
+                    return *last, error, True
+                good = good and _moments_agree(levels, settings.tol)
+                if good and (model.pinned or not sweeps.interpolates):  # else draws are coarse
                     return *last, error, True
             size *= _RATIO
             dt = dt / _RATIO if model.timed and settings.dt is None else dt
@@ -193,13 +204,10 @@ class Grid(Method):
 
 def _can_pin(model: Model, box: Box | None) -> bool:
     """Whether exact observations can be points of the transition density."""
-    seen = model.likelihood
-    if seen is None or not seen.exact or seen.term or model.reach or model.dim > 1:
+    if model.likelihood is None or not pointlike(model):
         return False
-    values, (low, high) = seen.values[seen.seen], box[0] if box else (-math.inf, math.inf)
-    first = -math.inf if model.start.cov.all() else model.t_span[0]
-    apart = seen.times.diff(prepend=seen.times.new_tensor([first])).all()
-    return bool(apart and model.full_rank and low < values.min() and values.max() < high)
+    values = model.likelihood.values[model.likelihood.seen]
+    return box is None or bool(box[0][0] < values.min() and values.max() < box[0][1])
 
 
 def _is_chain(model: Model, settings: Settings) -> bool:

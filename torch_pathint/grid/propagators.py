@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_pathint.errors import UnsupportedProblemError
-from torch_pathint.grid.generator import Generator, coefficients
+from torch_pathint.grid.generator import Generator
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
 
@@ -79,27 +78,37 @@ class Squaring:
         if (rest := dt - count * self.unit) > 1e-6 * self.unit:
             values = self.generator.step(values, rest, adjoint)
         for bit in range(count.bit_length()):
-            if bit == len(self.powers):
-                matrix, scale = self.powers[-1]
-                squared, gain = rescaled((matrix @ matrix).flatten(1))
-                self.powers.append((squared.view_as(matrix), 2 * scale + gain))
             if count >> bit & 1:
-                values = _times(self.powers[bit][0], values, adjoint)
-                log_scale = log_scale + self.powers[bit][1]
+                matrix, scale = self._power(bit)
+                values, log_scale = _times(matrix, values, adjoint), log_scale + scale
         return values, log_scale
+
+    def each(self, values: Tensor, lengths: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
+        """The same for values `(S, B, G)`, each with its own length of step."""
+        counts, dt = (lengths / self.unit + 1e-6).floor(), lengths.to(values).view(-1, 1, 1)
+        log_scale = -dt * self.generator.floor
+        if ((rests := lengths - counts * self.unit) > 1e-6 * self.unit).any():
+            values = self.generator.step(values, rests.to(dt).view_as(dt), adjoint)
+        bits = counts // 2 ** torch.arange(int(counts.max()).bit_length()).double()[:, None] % 2
+        for bit in bits.any(1).nonzero()[:, 0].tolist():
+            (matrix, scale), due = self._power(bit), bits[bit].nonzero()[:, 0].to(values.device)
+            values = values.index_copy(0, due, _times(matrix, values[due], adjoint))
+            log_scale = log_scale.index_add(0, due, scale.expand(len(due), -1, -1))
+        return values, log_scale
+
+    def _power(self, bit: int) -> tuple[Tensor, Tensor]:
+        while len(self.powers) <= bit:
+            matrix, scale = self.powers[-1]
+            squared, gain = rescaled((matrix @ matrix).flatten(1))
+            self.powers.append((squared.view_as(matrix), 2 * scale + gain))
+        return self.powers[bit]
 
 
 class EulerKernel:
     """The Euler chain's own transition density, as a dense matrix."""
 
-    def __init__(self, mesh: Mesh, times: Tensor) -> None:
-        b, nu, potential = coefficients(mesh, times)
-        dt, self.floor = times[2], potential.detach().amin(1, keepdim=True)
-        normaliser = log_det(2 * math.pi * nu * dt)
-        if not normaliser.isfinite().all():
-            raise UnsupportedProblemError(
-                "`Grid` needs noise on every coordinate of a discrete chain. Use `Particles()`"
-            )
+    def __init__(self, mesh: Mesh, dt: float, b: Tensor, nu: Tensor, potential: Tensor) -> None:
+        self.floor, normaliser = potential.detach().amin(1, True), log_det(2 * math.pi * nu * dt)
         y = mesh.x - (mesh.x + b * dt)[:, :, None]
         exponent = (dot(y, mv(inverse(nu * dt)[:, :, None], y)) + normaliser[..., None]) / 2
         exponent = exponent + ((potential - self.floor) * dt)[:, None]
@@ -107,3 +116,7 @@ class EulerKernel:
 
     def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
         return _times(self.matrix, values, adjoint), -dt * self.floor
+
+    def each(self, values: Tensor, lengths: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
+        """For values `(S, B, G)`, whose steps must all be of this kernel's length."""
+        return self(values, float(lengths[0]), adjoint)

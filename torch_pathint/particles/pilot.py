@@ -159,7 +159,8 @@ def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
     if model.dim == 1 and not (model.linear or model.weight_jumps or model.reach):
         with contextlib.suppress(*_UNSUITED):
             found = Grid(max_work=3e9).run(model, rough)
-            if found.trouble is None and (plan := given_plan(found)) is not None:
+            resolved = found.trouble is None and not found.diagnostics["interpolated"]
+            if resolved and (plan := given_plan(found)) is not None:
                 return [plan]  # a grid sees every route, so nothing else can do better
     if chain.grid.steps * model.origin.numel() * model.dim > _GUIDE_NUMBERS:
         return []

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_pathint.chain import Chain
 from torch_pathint.gaussian.surrogate import Surrogate
 from torch_pathint.grid.mesh import Box, Mesh
-from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.grid.series import sweeps_for
 from torch_pathint.numerics.matrices import negative_part, symmetric
 from torch_pathint.numerics.scan import each
 from torch_pathint.particles.chances import chances
@@ -112,7 +112,7 @@ class OnMesh(Plan):
     def guide(self, chain: Chain) -> Guide:
         model, mesh = chain.model, Mesh(chain.model, self.box, self.points)
         times, places = chain.grid.times.unique(return_inverse=True)
-        sweeps = Sweeps(mesh, chain.grid, times, model.period is not None).run(None)
+        sweeps = sweeps_for(mesh, chain.grid, times, model.period is not None).run(None)
         guide, shape = MeshGuide(chain, mesh), (len(places), *model.batch)
         future = sweeps.future[places].expand(-1, model.batch.numel(), -1)
         masses = (sweeps.past[places] * future).clamp(min=0)
