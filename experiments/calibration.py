@@ -18,12 +18,13 @@ import torch
 import torch_pathint as tp
 
 
-def random_problem(seed):
+def random_problem(seed, device="cpu"):
     """The rotated problem, and its factors as a batch of one-dimensional problems."""
     generator = torch.Generator().manual_seed(seed)
 
     def uniform(low, high, *shape):
-        return low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
+        shares = torch.rand(shape, generator=generator, dtype=torch.float64)
+        return low + (high - low) * shares.to(device)
 
     d = round(math.exp(uniform(-0.3, math.log(20.4))))
     tf, kind = float(uniform(0.5, 3)), seed % 4
@@ -49,8 +50,8 @@ def random_problem(seed):
     plain = tp.Problem(lambda t, z: drift(z), sigma, start, (0, tf))
     truth = tp.simulate(plain, 1, dt=0.01, times=times, seed=seed).paths[:, 0]
     std = float(uniform(0.1, 0.8))
-    measured = truth + std * torch.randn(truth.shape, generator=generator)
-    counted = torch.poisson((1 + truth).exp(), generator)
+    measured = truth + std * torch.randn(truth.shape, generator=generator).to(device)
+    counted = torch.poisson((1 + truth).exp().cpu(), generator)
 
     def counts(z, y):
         return y * (1 + z) - (1 + z).exp() - (y + 1).lgamma()
@@ -102,8 +103,8 @@ def random_problem(seed):
     return whole, factors
 
 
-def trial(seed, tol):
-    whole, factors = random_problem(seed)
+def trial(seed, tol, device="cpu"):
+    whole, factors = random_problem(seed, device)
     truth = tp.solve(factors, tp.Grid(points=400), tol=1e-5)
     begin = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=tp.ReliabilityWarning):
@@ -140,10 +141,11 @@ def main(arguments=None):
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--tol", type=float, default=0.01)
     parser.add_argument("--out", type=Path, default=Path("runs/calibration.csv"))
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args(arguments)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for seed in range(args.first, args.first + args.count):
-        row = trial(seed, args.tol)
+        row = trial(seed, args.tol, args.device)
         print(row, flush=True)
         with args.out.open("a", newline="") as file:
             csv.writer(file).writerow(row.values())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_pathint as tp
-from experiments import tasks
+from experiments import calibration, nile, tasks
 from torch_pathint.mcmc import HMC, Cluster, Metropolis, Multigrid, Redraw, Unigrid
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_pathint.ReliabilityWarning")
@@ -137,6 +137,12 @@ def test_experiments_tasks(device):
         assert on(device, tp.MPPI(task, 8, 0.2, 0.1).command(task.start))
     task = tasks.slits(device)
     assert on(device, tp.CostToGo(task).control(0.5, task.start))
+
+
+def test_experiments_estimation(device, tmp_path, capsys):
+    assert abs(calibration.trial(3, 0.3, device)["z"]) < 4
+    nile.main(["--device", str(device), "--out", str(tmp_path)])
+    assert "1469." in capsys.readouterr().out.split("published")[0]
 
 
 def wave(t, x):

@@ -118,3 +118,16 @@ def test_slanted_wall_is_first_order():
     )
     assert abs(best.log_z - math.log(0.682689)) < 4 * best.log_z_error
     assert plain.log_z - math.log(0.682689) > 20 * plain.log_z_error
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-5])
+def test_two_steps_that_agree_by_chance_do_not_hide_the_bias(noise):
+    """Heun's errors in phase and in amplitude cancel in log Z at one step."""
+    times = torch.arange(1.0, 21, dtype=torch.float64)
+    values = torch.stack([(1.0006 * times).cos(), -(1.0006 * times).sin()], 1)
+    seen = tp.Observations(times, values, std=0.1)
+    problem = tp.Problem(
+        lambda t, x: x.flip(-1) * x.new_tensor([1, -1]), noise, vector(1.0, 0.0), (0, 20)
+    ).replace(observations=seen)
+    post = tp.solve(problem, tp.Particles(guide=None), tol=0.3, seed=0)
+    assert abs(post.log_z - tp.solve(problem).log_z) < 3 * post.log_z_error < 0.9

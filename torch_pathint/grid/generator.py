@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.model.model import check_finite
-from torch_pathint.numerics.matrices import diagonal
+from torch_pathint.numerics.matrices import diagonal, eye
 
 # Over offsets -3 to 3. The first two are of sixth order. Adding the third, times |b|, makes the
 # drift's stencil the upwind one of fifth order, which is stable where there is no noise.
@@ -115,4 +115,14 @@ class Generator:
         result = values
         for order in (4, 3, 2, 1):
             result = values + self.apply(result, adjoint) * (dt / order)
+        return result
+
+    def matrix(self, dt: float) -> Tensor:
+        """The backward `step`, as `(B, G, G)`."""
+        size, entries = self.weights.shape[-1], self.weights.mT * dt
+        columns = self.neighbours.view(-1, size).T.expand_as(entries)
+        operator = entries.new_zeros(len(entries), size, size).scatter_add(-1, columns, entries)
+        result = torch.add(identity := eye(operator), operator, alpha=1 / 4)
+        for order in (3, 2, 1):
+            result = torch.baddbmm(identity, operator, result, alpha=1 / order)
         return result

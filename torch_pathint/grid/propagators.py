@@ -13,6 +13,8 @@ from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
 
 DENSE_NUMBERS = 2**22  # in one dense operator, for the whole batch
 KERNEL_NUMBERS = 2**24
+CALL = 20_000  # the overhead of a tensor operation, in multiplications
+_PRODUCT_GAIN = 16  # how much faster those of a matrix product are
 _STABLE = 2.5
 _STEPS_PER_SCALING = 32
 
@@ -63,24 +65,23 @@ class Stepping:
 class Squaring:
     """The same steps as a dense matrix, squared up, so that stiffness costs only its logarithm.
 
-    A step of the `usual` length is one product.
+    A step of the `usual` length takes the last matrix up to 2^`spared` times.
     """
 
-    def __init__(self, generator: Generator, usual: float) -> None:
-        self.generator, size = generator, generator.weights.shape[-1]
-        self.unit = usual / 2 ** max(0, math.ceil(math.log2(usual * generator.rate + 1e-9)))
-        identity = torch.eye(size).to(generator.weights)[:, None]
-        first = generator.step(identity, self.unit, adjoint=True).transpose(0, 1)
-        self.powers = [(first, torch.zeros_like(generator.floor))]
+    def __init__(self, generator: Generator, usual: float, spared: int = 0) -> None:
+        squarings = max(0, math.ceil(math.log2(usual * generator.rate + 1e-9)))
+        self.generator, self.unit = generator, usual / 2**squarings
+        self.top = max(0, squarings - spared) if spared else None
+        self.powers = [(generator.matrix(self.unit), torch.zeros_like(generator.floor))]
 
     def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
         count, log_scale = int(dt / self.unit + 1e-6), -dt * self.generator.floor
         if (rest := dt - count * self.unit) > 1e-6 * self.unit:
             values = self.generator.step(values, rest, adjoint)
-        for bit in range(count.bit_length()):
-            if count >> bit & 1:
-                matrix, scale = self._power(bit)
-                values, log_scale = _times(matrix, values, adjoint), log_scale + scale
+        top = count.bit_length() if self.top is None else self.top
+        for bit in [bit for bit in range(top) if count >> bit & 1] + [top] * (count >> top):
+            matrix, scale = self._power(bit)
+            values, log_scale = _times(matrix, values, adjoint), log_scale + scale
         return values, log_scale
 
     def each(self, values: Tensor, lengths: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
@@ -102,6 +103,29 @@ class Squaring:
             squared, gain = rescaled((matrix @ matrix).flatten(1))
             self.powers.append((squared.view_as(matrix), 2 * scale + gain))
         return self.powers[bit]
+
+
+class Passing:
+    """For a generator that serves one step: the cheaper of `Stepping` and `Squaring`."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+
+    def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
+        generator, steps = self.generator, dt * self.generator.rate + 1
+        stencils = (
+            4 * steps / _STABLE * (2 * values.numel() * generator.weights.shape[1] + 2 * CALL)
+        )
+        product = len(generator.weights) * values.shape[-1] ** 3 / _PRODUCT_GAIN + 2 * CALL
+        if stencils < (3 + math.log2(steps)) * product:
+            return Stepping(generator)(values, dt, adjoint)
+
+        def run(values: Tensor) -> tuple[Tensor, Tensor]:
+            return Squaring(generator, dt, spared=3)(values, dt, adjoint)
+
+        return (
+            checkpoint(run, values, use_reentrant=False) if torch.is_grad_enabled() else run(values)
+        )
 
 
 class EulerKernel:

@@ -14,9 +14,11 @@ from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.grid.generator import Generator, checked, coefficients, generators
 from torch_pathint.grid.mesh import SUBCELLS, Mesh
 from torch_pathint.grid.propagators import (
+    CALL,
     DENSE_NUMBERS,
     KERNEL_NUMBERS,
     EulerKernel,
+    Passing,
     Propagator,
     Squaring,
     Stepping,
@@ -29,7 +31,6 @@ from torch_pathint.reporting.progress import progress_bar
 
 _ROW_NUMBERS = 2**20  # likelihoods are evaluated in chunks of this size
 _KEPT_NUMBERS = 2**27
-_CALL = 20_000  # the overhead of a tensor operation, in multiplications
 
 
 def pointlike(model: Model) -> bool:
@@ -72,17 +73,13 @@ class Sweeps:
             builds = 50 * (steps if self.timed else 1)
             return (steps + builds) * members * size**2 if fits else math.inf
         generator = generators(self.mesh, self.clock[:1])[0]
-        if self._dense(generator):
-            return steps * (members * size**2 / 8 + 10 * _CALL) + len(generator.weights) * size**3
+        if self._dense(generator) and not self.timed:
+            return steps * (members * size**2 / 8 + 10 * CALL) + len(generator.weights) * size**3
         stages = 4 * (steps + self.model.span * generator.rate / 2.5)
-        return stages * (members * generator.neighbours.numel() * 2 + 2 * _CALL)
+        return stages * (members * generator.neighbours.numel() * 2 + 2 * CALL)
 
     def _dense(self, generator: Generator) -> bool:
-        return (
-            not self.timed
-            and len(generator.weights) * self.mesh.size**2 <= DENSE_NUMBERS
-            and self.model.dim == 1
-        )
+        return len(generator.weights) * self.mesh.size**2 <= DENSE_NUMBERS and self.model.dim == 1
 
     @functools.cached_property
     def interpolates(self) -> bool:
@@ -107,8 +104,10 @@ class Sweeps:
             local = self._block(key[0] - row)[row]
             if self.euler:
                 propagator = EulerKernel(self.mesh, self.lengths[k], *local)
+            elif not self._dense(local):
+                propagator = Stepping(local)
             else:
-                propagator = Squaring(local, self._usual) if self._dense(local) else Stepping(local)
+                propagator = Passing(local) if self.timed else Squaring(local, self._usual)
             self._cached = key, propagator
         return self._cached[1]
 

@@ -126,7 +126,7 @@ class Particles(Method):
                 "least_ess": run.least_ess,
                 "pareto_k": run.pareto_k,
                 "resamplings": run.resamplings,
-                "step_error": bias.abs(),
+                "step_error": bias,
                 "steps": rollout.grid.steps,
                 "scheme": rollout.chain.scheme,
                 "compiled": rollout.kernel.compiled,

@@ -36,14 +36,19 @@ def refine(
     """
     tol, processes = settings.tol, settings.processes
     size = model.origin.numel() / processes.size  # for each particle, in one process
-    fewest = given or max(
-        256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), int(MAX_STATE / (4 * size)))
+    fewest = (
+        given
+        or 2 * model.deterministic
+        or max(256, min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), int(MAX_STATE / (4 * size))))
     )
     n = fewest if given or hint is None else min(fewest, EXPLORING)
     coarse_dt = settings.dt or hint or model.schedule.first_step(FIRST_STEPS)
     compare = settings.dt is None and not (model.exact_steps and (hint is None or model.linear))
     cost = 1 if hint is None else 5 if model.event is None else 25  # of a step, beside a plain one
     coarse: Run | None = None
+    least = torch.zeros_like(
+        model.origin[..., 0]
+    )  # of the bias, since two runs may agree by chance
     while True:
         dt, ratio = _finer(model, coarse_dt, settings.scheme) if compare else (coarse_dt, 1.0)
         spare = MAX_WORK / (cost * n * size * model.schedule.grid(dt).steps)
@@ -64,9 +69,14 @@ def refine(
             coarse, n = None, 8 * n
             continue
         bias = 0 * fine.variance if coarse is None else (coarse.log_z - fine.log_z) / (ratio - 1)
-        bias = bias * (not model.exact_steps)  # such runs were compared for their variance alone
-        if coarse and may_shrink and all(processes.collect(_too_coarse(coarse, fine, ratio, tol))):
-            coarse, coarse_dt, n = fine, dt, n if spare >= 4 else n // 4
+        bias = bias.abs().maximum(least) * (not model.exact_steps)  # else only variances differ
+        if (
+            coarse
+            and may_shrink
+            and all(processes.collect(_too_coarse(coarse, fine, ratio, tol, least)))
+        ):
+            least = _clear_gap(coarse, fine) / (ratio - 1) / ratio**2
+            coarse, coarse_dt, n = fine, dt, n if spare >= 4 else max(2, n // 4)
             continue
         excess = float(((fine.variance + bias.square()) / tol**2).max())
         if given or not fine.complete or (excess <= 1 and fine.reliable.all() and n >= fewest):
@@ -82,7 +92,13 @@ def _noisy(run: Run, tol: float) -> bool:
     return bool(((run.variance > tol**2) | ~run.reliable).any())
 
 
-def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
+def _clear_gap(coarse: Run, fine: Run) -> Tensor:
+    """How much of the difference in log Z noise cannot explain."""
+    excess = (coarse.log_z - fine.log_z).abs() - 4 * (coarse.variance + fine.variance).sqrt()
+    return excess.clamp(min=0) * (coarse.reliable & fine.reliable)
+
+
+def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float, least: Tensor) -> bool:
     """Whether two runs, whose biases are in the given ratio, call for a shorter step."""
     # A guide follows psi better in shorter steps, which can pay for themselves.
     costs = [run.variance.max() * run.rollout.n * run.rollout.grid.steps for run in (coarse, fine)]
@@ -90,6 +106,8 @@ def _too_coarse(coarse: Run, fine: Run, ratio: float, tol: float) -> bool:
         return True
     if fine.rollout.model.exact_steps:
         return False
+    if (least > tol / 2).any():
+        return True
     gap, noise = (
         (coarse.log_z - fine.log_z) * fine.reliable,
         (coarse.variance + fine.variance).sqrt(),
