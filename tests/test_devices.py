@@ -142,7 +142,7 @@ def test_experiments_tasks(device):
 def test_experiments_estimation(device, tmp_path, capsys):
     assert abs(calibration.trial(3, 0.3, device)["z"]) < 4
     nile.main(["--device", str(device), "--out", str(tmp_path)])
-    assert "1469." in capsys.readouterr().out.split("published")[0]
+    assert float(capsys.readouterr().out.split()[5]) == pytest.approx(1469.18, rel=0.01)
 
 
 def wave(t, x):

@@ -23,23 +23,29 @@ _SLOW, _STRETCH = 4, 3.0
 Plant = Continuous | Discrete
 
 
-def perturbations(half: Tensor) -> tuple[Tensor, Tensor]:
-    """Samples `(steps, n, *envs, m)` from n / 2 standard normal ones, and their log-weights.
+def stretched(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Samples `(steps, n, *envs, m)` from standard normal ones, and their log-weights.
 
-    White noise seldom pushes one way for long, and so finds a better manoeuvre late. Every other
-    sample is therefore stretched along the slowest cosines, and weighed as one of that mixture.
+    White noise seldom pushes one way for long, and so finds a better manoeuvre late. Half of the
+    samples are therefore stretched along the slowest cosines, and all weighed as that mixture.
     """
-    steps, pairs = half.shape[:2]
-    orders = torch.arange(min(_SLOW, steps), dtype=half.dtype, device=half.device)[:, None]
-    phases = (torch.arange(steps, dtype=half.dtype, device=half.device) + 0.5) * (math.pi / steps)
-    cosines = (orders * phases).cos() * ((2 - (orders == 0).to(half)) / steps).sqrt()
-    odd = (torch.arange(pairs, device=half.device) % 2).view(-1, *[1] * (half.ndim - 2))
-    slow = torch.tensordot(cosines, half, 1)
-    extra = slow * ((_STRETCH - 1) * odd)
-    half = half + torch.tensordot(cosines.T, extra, 1)
+    (steps, n), like = z.shape[:2], {"dtype": z.dtype, "device": z.device}
+    orders = torch.arange(min(_SLOW, steps), **like)[:, None]
+    phases = (torch.arange(steps, **like) + 0.5) * (math.pi / steps)
+    cosines = (orders * phases).cos() * ((2 - (orders == 0).to(z)) / steps).sqrt()
+    later = (torch.arange(n, **like) >= n / 2).view(-1, *[1] * (z.ndim - 2))
+    slow = torch.tensordot(cosines, z, 1)
+    extra = slow * ((_STRETCH - 1) * later)
     excess = (slow + extra).square().sum((0, -1)) * ((1 - _STRETCH**-2) / 2)
-    log_density = softplus(excess - len(slow) * half.shape[-1] * math.log(_STRETCH))
-    return torch.cat([half, -half], 1), -torch.cat([log_density, log_density])
+    log_density = softplus(excess - len(slow) * z.shape[-1] * math.log(_STRETCH))
+    return z + torch.tensordot(cosines.T, extra, 1), -log_density
+
+
+def mirrored(plant: Plant, x: Tensor, plan: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    """The first states and the inputs of the samples z, and then of -z."""
+    sign = 1 - 2 * torch.arange(2, dtype=z.dtype, device=z.device).view(2, *[1] * (z.ndim - 1))
+    inputs = plant.inputs(plan[:, None, None], z[:, None] * sign).flatten(1, 2)
+    return x.expand(inputs.shape[1], *x.shape), inputs
 
 
 def improve(
@@ -49,12 +55,13 @@ def improve(
 
     The `plan` `(steps, *envs, m)` is in noise units. It is never clamped, which would bias it.
     """
-    z, log_weights = perturbations(half)
-    x, inputs = x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None], z)
-    x, gains = move(plant, None, None, times, x, torch.zeros_like(log_weights), inputs)
+    z, log_weights = stretched(half)
+    x, inputs = mirrored(plant, x, plan, z)
+    x, gains = move(plant, None, None, times, x, x.new_zeros(x.shape[:-1]), inputs)
     gains = gains - plant.final_cost(times[-1, 1], x) + 0 * x.sum(-1)  # so that NaN shows
-    log_weights = log_weights + plant.gain * gains - plant.control_cost(plan[:, None], z)
-    plan = plan + (log_weights.softmax(0)[..., None] * z).sum(1)
+    cost = torch.einsum("k...i,kn...i->n...", plant.cost_slope(plan), z)
+    log_weights = torch.cat([log_weights - cost, log_weights + cost]) + plant.gain * gains
+    plan = plan + torch.einsum("n...,kn...i->k...i", torch.sub(*log_weights.softmax(0).chunk(2)), z)
     return plan, plant.units.bounded(plan[0]), log_weights.amax(0)
 
 
@@ -165,8 +172,7 @@ class MPPI:
         else:
             better, u, peak = improve(plant, self._in_pieces, times, x, plan, half)
         if not math.isfinite(peak.sum()):
-            z = perturbations(half)[0]
-            plant.explain(times, x.expand(z.shape[1], *x.shape), plant.inputs(plan[:, None], z))
+            plant.explain(times, *mirrored(plant, x, plan, stretched(half)[0]))
             raise ExtinctionError(
                 f"All {self.samples} samples have an infinite cost. Use more, or a finite penalty"
             )

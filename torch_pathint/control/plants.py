@@ -16,6 +16,7 @@ from torch_pathint.diagnosis import explain
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import in_own_dtype, positive
+from torch_pathint.numerics.matrices import eye, mv
 from torch_pathint.numerics.timegrid import TimeGrid
 
 _RANGE = 4  # the least width of the bounds, in standard deviations of the samples
@@ -41,6 +42,8 @@ class Continuous:
         root = self._noise_units.root
         self.units = Units(root * (narrowing[:, None] if units.full else narrowing), units.bounds)
         self.gain = narrowing.min() ** 2
+        axes = self._noise_units.to_noise(self.units.to_control(eye(narrowing)))
+        self._metric = self.gain * axes @ axes.T
 
     def inputs(self, plan: Tensor, z: Tensor) -> Tensor:
         """What `step` takes. As in the task, the bounds hold the control and leave the noise free.
@@ -49,10 +52,9 @@ class Continuous:
         """
         return self._noise_units.to_noise(self.units.bounded(plan) + self.units.to_control(z))
 
-    def control_cost(self, plan: Tensor, z: Tensor) -> Tensor:
-        """Its rise from the plan to each sample, to first order, as a log-weight."""
-        plan, z = (self._noise_units.to_noise(self.units.to_control(v)) for v in (plan, z))
-        return self.gain * (plan * z).sum((0, -1))
+    def cost_slope(self, plan: Tensor) -> Tensor:
+        """The gradient of the control's cost, as a log-weight."""
+        return mv(self._metric, plan)
 
     def final_cost(self, t: Tensor, x: Tensor) -> Tensor | float:
         return 0 if self.model.terminal is None else self.model.terminal(t, x)
@@ -96,8 +98,8 @@ class Discrete:
         """There is no noise but the sampled action, so all of that is clamped."""
         return self.units.bounded(plan + z)
 
-    def control_cost(self, plan: Tensor, z: Tensor) -> Tensor:
-        return (plan * z).sum((0, -1))
+    def cost_slope(self, plan: Tensor) -> Tensor:
+        return plan
 
     def step(self, times: Tensor, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         u = u.flatten(0, -2)
