@@ -32,6 +32,7 @@ class Settings:
     compile: bool | None
     progress: bool | None
     processes: Processes = ALONE
+    slack: float = 0  # a Newton step whose squared length is below this ends a search for modes
     paths: bool = True  # false if only log Z need be accurate
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,11 +30,11 @@ def stretched(z: Tensor) -> tuple[Tensor, Tensor]:
     White noise seldom pushes one way for long, and so finds a better manoeuvre late. Half of the
     samples are therefore stretched along the slowest cosines, and all weighed as that mixture.
     """
-    (steps, n), like = z.shape[:2], {"dtype": z.dtype, "device": z.device}
-    orders = torch.arange(min(_SLOW, steps), **like)[:, None]
-    phases = (torch.arange(steps, **like) + 0.5) * (math.pi / steps)
+    (steps, n), upto = z.shape[:2], partial(torch.arange, dtype=z.dtype, device=z.device)
+    orders = upto(min(_SLOW, steps))[:, None]
+    phases = (upto(steps) + 0.5) * (math.pi / steps)
     cosines = (orders * phases).cos() * ((2 - (orders == 0).to(z)) / steps).sqrt()
-    later = (torch.arange(n, **like) >= n / 2).view(-1, *[1] * (z.ndim - 2))
+    later = (upto(n) >= n / 2).view(-1, *[1] * (z.ndim - 2))
     slow = torch.tensordot(cosines, z, 1)
     extra = slow * ((_STRETCH - 1) * later)
     excess = (slow + extra).square().sum((0, -1)) * ((1 - _STRETCH**-2) / 2)

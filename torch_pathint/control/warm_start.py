@@ -16,6 +16,7 @@ from torch_pathint.posterior import Settings
 
 _MAX_NUMBERS = 2**21  # steps x batch x d^2
 _STARTS = 8
+_SLACK = 0.05  # a first policy needs no exact minimum, which a flat direction makes slow to find
 _MAX_WORK = 2**25  # steps x batch x d^3, for the starts after the first
 
 
@@ -26,7 +27,9 @@ def gaussian_policy(loop: ClosedLoop) -> Policy:
         "mode", starts=min(_STARTS, 1 + _MAX_WORK // work), halvings=0, strict=False
     ).run(
         loop.model,
-        Settings(min(loop.chain.dt, loop.model.span / 64), None, 1.0, None, False, False),
+        Settings(
+            min(loop.chain.dt, loop.model.span / 64), None, 1.0, None, False, False, slack=_SLACK
+        ),
     )
     plan = given_plan(found)
     assert plan is not None

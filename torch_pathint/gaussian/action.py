@@ -115,8 +115,11 @@ class Action:
     time, so its error is a series in dt^2 whatever the noise.
     """
 
-    def __init__(self, model: Model, grid: TimeGrid, euler: bool, compile: bool = False) -> None:
+    def __init__(
+        self, model: Model, grid: TimeGrid, euler: bool, compile: bool = False, slack: float = 0
+    ) -> None:
         self.model, self.grid, self.euler, self.compile = model, grid, euler, compile
+        self.slack = slack  # as in `Settings`
         t, t_potential, dt = step_times(model, grid, euler).unbind(-1)
         first = dt if euler else dt / 2
         killing = t_potential.repeat(2), torch.cat([dt - first, first])
@@ -124,7 +127,7 @@ class Action:
         self.times = grid.times.to(model.device)
 
     def halved(self) -> "Action":
-        return Action(self.model, self.grid.halved(), self.euler, self.compile)
+        return Action(self.model, self.grid.halved(), self.euler, self.compile, self.slack)
 
     def _costs(self, x: Tensor) -> Iterator[tuple[Any, Tensor]]:
         model, observed = self.model, self.grid.observed

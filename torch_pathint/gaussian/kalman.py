@@ -60,7 +60,7 @@ def _exact(model: Model, euler: bool, grid: TimeGrid, _: Pass | None) -> Pass:
         if (size < _CANCELLING).all() and log_z.isfinite().all():
             x = series.x.expand(grid.steps + 1, 1, *model.origin.shape)
             return Pass(
-                grid, x, Deferred(lambda: series.links()[0], x.shape), log_z.expand_as(x[0, ..., 0])
+                grid, x, Deferred(lambda: series.whole[0], x.shape), log_z.expand_as(x[0, ..., 0])
             )
     linearisation = Linearisation(model, grid, euler)
     x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)

@@ -54,6 +54,7 @@ def minimise(action: Action, x: Tensor, p: Tensor) -> tuple[StepExpansion, Tenso
             step = _step(here, chain, penalty)
         floor = _ROUNDING[action.model.dtype] * (1 + here.cost.abs())
         still = (step.size < _CONVERGED) | ((step.size < floor) & (step.size > previous / 2))
+        still = still | (definite & (step.size < action.slack))
         done, stuck = done | (still & definite), stuck | ~step.size.isfinite()
         settled, previous, penalty = done | stuck, step.size, step.penalty
         if settled.all() or (iteration >= _PATIENCE and _hopeless(here.cost, done, settled)):

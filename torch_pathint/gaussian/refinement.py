@@ -77,7 +77,9 @@ def find_minima(
     )
     searches = 0
     while True:
-        action = Action(model, model.schedule.grid(dt), euler, bool(settings.compile))
+        action = Action(
+            model, model.schedule.grid(dt), euler, bool(settings.compile), settings.slack
+        )
         remedy = "Use a longer `dt` or a smaller batch, or `Particles()`."
         check_size("The Gaussian approximation", path_numbers(action), remedy, MAX_NUMBERS)
         may_shrink = free and path_numbers(action) * 8 <= _REFINED_NUMBERS

@@ -13,6 +13,7 @@ from torch_pathint.model.model import Model
 from torch_pathint.numerics import links
 from torch_pathint.numerics.arrays import compact
 from torch_pathint.numerics.derivatives import linearise
+from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.links import Link, Scaled
 from torch_pathint.numerics.matrices import diagonal, mv
 from torch_pathint.numerics.scan import each, rows
@@ -63,7 +64,11 @@ class Series(Linearisation):
         self._check(seen.name, seen.clock, x, level, self.operator)
         self.residuals = seen.values - level
 
-    def links(self, nodes: slice = slice(None)) -> Scaled:
+    @lazy
+    def whole(self) -> Scaled:
+        return self.links(slice(None))
+
+    def links(self, nodes: slice) -> Scaled:
         """The links to some nodes, and their log constants."""
         kind = self.kind[nodes]
         link = each(lambda *both: torch.cat(_alike(*both))[kind], self.start, self.steps)
@@ -93,7 +98,7 @@ class Series(Linearisation):
             blocks = _blocks(step, self.operator, self.cov, self.residuals[first - end :])
             parts = [self.links(slice(first)), *blocks]
         else:
-            parts = [self.links(slice(end))]
+            parts = [self.whole if end == len(self.kind) else self.links(slice(end))]
         size = functools.reduce(torch.add, (logs.detach().abs().sum(0) for _, logs in parts))
         whole = links.reduce(*parts[0])
         for part in parts[1:]:

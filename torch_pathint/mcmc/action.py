@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_pathint.chain import Chain
 from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.model.model import Model, check_finite
+from torch_pathint.numerics.derivatives import gradients
 from torch_pathint.numerics.matrices import dot, inverse, log_det, mv, total
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -139,15 +140,32 @@ class Action:
             costs = None if costs is None else costs.index_add(0, nodes, cost)
         return costs
 
+    def _weighed_costs(self, x: Tensor) -> Tensor:
+        """`site_costs` of the `weighed` nodes, which are often few."""
+        nodes = self.weighed
+        return total((x[nodes] - self.centre[nodes]).square() * self.precision[nodes]) / 2
+
     def node_costs(self, x: Tensor) -> Tensor:
-        nodes, slices = self.weighed, self.slice_costs(x)
-        costs = total((x[nodes] - self.centre[nodes]).square() * self.precision[nodes]) / 2
-        sites = x.new_zeros(x.shape[:-1]).index_add(0, nodes, costs)
-        return sites if slices is None else sites + slices
+        sites = x.new_zeros(x.shape[:-1]).index_add(0, self.weighed, self._weighed_costs(x))
+        return sites if (slices := self.slice_costs(x)) is None else sites + slices
 
     def energy(self, x: Tensor) -> Tensor:
         """The action without the event, `(n, *batch)`."""
         return (self.step_costs(x) + self.node_costs(x)).sum(0)
+
+    def energy_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """With additive noise the squares are differentiated by hand, which spares many passes."""
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            if self.whiten is None:
+                energy = self.energy(x)
+                return energy.detach(), gradients(energy, [x], False)[0].nan_to_num(0, 0, 0)
+            residual, rest = self.residuals(x)[1], self._weighed_costs(x).sum(0)
+            rest = rest if (slices := self.slice_costs(x)) is None else rest + slices.sum(0)
+            pull = residual.detach() * self.whiten.square()
+            (gradient,) = torch.autograd.grad([residual, rest], x, [pull, torch.ones_like(rest)])
+        energy = rest.detach() + dot(residual.detach(), pull).sum(0) / 2
+        return energy, gradient.nan_to_num(0, 0, 0)
 
     def margin(self, x: Tensor) -> Tensor:
         """A smooth measure of a path, `(n, *batch)`, that is negative where it misses the event."""

@@ -75,15 +75,6 @@ def _inner(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum((0, -1))
 
 
-def energy_and_gradient(action: Action, x: Tensor) -> tuple[Tensor, Tensor]:
-    """This is what gets compiled."""
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        energy = action.energy(x)
-        (gradient,) = gradients(energy, [x], False)
-    return energy.detach(), gradient.nan_to_num(0, 0, 0)
-
-
 class Trajectories(Move):
     """Leapfrog in the velocity v = C p, which needs no inverse of C.
 
@@ -97,7 +88,7 @@ class Trajectories(Move):
     ) -> None:
         super().__init__(action, stream)
         self.options = options
-        self.kernel = compilation.Kernel(energy_and_gradient, compile, derivatives=True)
+        self.kernel = compilation.Kernel(Action.energy_and_gradient, compile, derivatives=True)
         self._mass: Mass | None = None
         self._last: Point | None = None  # spares a gradient, if no other kernel has moved since
         self._last_mass: Mass | None = None
@@ -145,9 +136,9 @@ class Trajectories(Move):
         step, kinetic = size[..., None], torch.zeros_like(size)
 
         def kick(v: Tensor, share: float) -> Tensor:
-            middle = torch.addcmul(v, here.pull, step, value=-share / 2)
-            kinetic.addcmul_(_inner(middle, here.gradient), size, value=-share)
-            return torch.addcmul(v, here.pull, step, value=-share)
+            kicked = torch.addcmul(v, here.pull, step, value=-share)
+            kinetic.addcmul_(_inner(v + kicked, here.gradient), size, value=-share / 2)
+            return kicked
 
         v = kick(v, 0.5)
         for k in range(steps):
