@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_pathint.numerics.compilation import Kernel
+from torch_pathint.numerics.derivatives import linearise
 from torch_pathint.numerics.linear_chain import LinearChain
 from torch_pathint.numerics.links import Link, Weight
 from torch_pathint.numerics.noise import ThreefryNoise
@@ -209,3 +210,24 @@ def test_recurrence_matches_a_loop(steps, d):
     (pulled,), z = torch.autograd.grad(loop(z), z, z), z.detach()
     torch.testing.assert_close(walk(z), loop(z))
     torch.testing.assert_close(walk.covariance_times(z), loop(pulled))
+
+
+class CubeInNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 3 * x.detach().numpy() ** 2
+        return x**3
+
+    @staticmethod
+    def backward(ctx, pull):
+        return torch.from_numpy(pull.numpy() * ctx.slope)
+
+
+@pytest.mark.parametrize("cube", [lambda x: x**3, CubeInNumPy.apply], ids=["torch", "NumPy"])
+@pytest.mark.parametrize(("points", "d"), [(1, 2), (3, 9), (2000, 9), (20_000, 5)])
+@torch.no_grad()
+def test_jacobians_in_one_pass_or_many(cube, points, d):
+    stream = torch.Generator().manual_seed(0)
+    x, matrix = torch.randn(points, d, generator=stream), torch.randn(d, d, generator=stream)
+    jacobian = linearise(lambda x: cube(x) @ matrix.T, x)[1]
+    torch.testing.assert_close(jacobian, 3 * matrix * x[:, None] ** 2)

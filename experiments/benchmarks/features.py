@@ -157,6 +157,7 @@ ROWS = [
     ("Kalman_smoother", 10, "float64", PLAIN, {"observations": 20_000}),
     ("extended_Kalman", 2, "float64", BOTH, {"observations": 100}),
     ("extended_Kalman", 10, "float64", BOTH, {"observations": 2000}),
+    ("extended_Kalman", 100, "float64", BOTH, {"observations": 500}),
     ("Ensemble", 10, "float64", PLAIN, {"n": 20, "observations": 20}),
     ("Ensemble", 1000, "float64", BOTH, {"n": 100, "observations": 100}),
     ("fit", 1, "float64", PLAIN, {"observations": 100}),

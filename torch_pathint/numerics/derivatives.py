@@ -4,16 +4,21 @@ The points do not interact, so one reverse pass over their sum gives every gradi
 pass per coordinate gives every Hessian. That is several times faster than `vmap(hessian)`.
 """
 
+import contextlib
+import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torch_pathint.numerics.matrices import eye
 
-@contextmanager
+_BATCHED_NUMBERS = 2**17  # in the rows of a Jacobian that share one pass, to spare its overhead
+
+
+@contextlib.contextmanager
 def autograd_available() -> Iterator[None]:
     """Turn inference mode, in which every derivative would silently be zero, into `no_grad`."""
     enabled = torch.is_grad_enabled()
@@ -26,22 +31,32 @@ def variable(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
-def gradients(value: Tensor, inputs: Sequence[Tensor], graph: bool) -> Sequence[Tensor]:
-    """The gradients of `value.sum()`, zero where it is constant; differentiable if `graph`."""
+def gradients(
+    value: Tensor, inputs: Sequence[Tensor], graph: bool, weights: Tensor | None = None
+) -> Sequence[Tensor]:
+    """The gradients of `(weights * value).sum()`, zero if constant; differentiable if `graph`."""
     if not value.requires_grad:
         return [torch.zeros_like(x) for x in inputs]
-    found = torch.autograd.grad(
-        value, inputs, torch.ones_like(value), True, create_graph=graph, allow_unused=True
-    )
+    weights = torch.ones_like(value) if weights is None else weights
+    found = torch.autograd.grad(value, inputs, weights, True, create_graph=graph, allow_unused=True)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
 
 
 def jacobians(vector: Tensor, inputs: Sequence[Tensor], graph: bool) -> list[Tensor]:
     """`d vector[..., i] / d input[..., j]` at `[..., i, j]`, for each input."""
-    if vector.shape[-1] == 1:
+    if (d := vector.shape[-1]) == 1:
         return [g.unsqueeze(-2) for g in gradients(vector, inputs, graph)]
-    rows = [gradients(component, inputs, graph) for component in vector.unbind(-1)]
-    return [torch.stack(row, -2) for row in zip(*rows, strict=True)]
+
+    def row(unit: Tensor) -> Sequence[Tensor]:
+        return gradients(vector, inputs, graph, unit.expand_as(vector))
+
+    at_once = _BATCHED_NUMBERS // max(1, vector.numel())
+    if min(d, at_once) > 3 and not torch.compiler.is_compiling():
+        # Not every operation's backward pass can be batched, and a slow one warns.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            found = torch.vmap(row, chunk_size=at_once)(eye(vector))
+            return [part.movedim(0, -2).contiguous() for part in found]
+    return [torch.stack(rows, -2) for rows in zip(*map(row, eye(vector).unbind()), strict=True)]
 
 
 def taylor(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
