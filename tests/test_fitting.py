@@ -228,3 +228,14 @@ def test_joint_samples_follow_the_exact_posterior(dt):
     assert torch.allclose(sample.paths[1], JUMPS[0])
     bridge = (sample.paths[0, :, 0] - JUMPS[0] / 2) / (sample.path_params["sigma"] / 2)
     assert 0.001 < stats.chi2.cdf(bridge.square().sum(), 12) < 0.999
+
+
+def test_a_kink_beside_the_optimum_does_not_spoil_the_errors():
+    """The prior's Hessian is the identity, but its gradient jumps a little, close to its peak."""
+
+    def log_prior(a, b):
+        return -(a**2 + b**2) / 2 - 2e-4 * (a + b / 2 - 7e-4).relu()
+
+    problem = known.watched([1], [0.0])
+    found = tp.fit(lambda a, b: problem, {"a": 0.0, "b": 0.0}, log_prior=log_prior)
+    assert torch.allclose(found.cov, torch.eye(2).double(), atol=0.02)

@@ -189,3 +189,16 @@ def test_the_gradient_has_no_kink_where_the_drift_vanishes_on_a_mesh_point():
         return torch.autograd.grad(tp.solve(problem, tp.Grid(37, [(-3, 3)])).log_z, centre)[0]
 
     assert abs(slope(1e-9) - slope(-1e-9)) < 1e-8
+
+
+def test_stiff_steps_that_change_with_time():
+    theta = known.vector(2.0, 1.0).requires_grad_()
+    problem = known.brownian(
+        2.0,
+        drift=lambda t, x: torch.where(t < 1, theta[0], -1) - 3 * x,
+        potential=lambda t, x: theta[1] * x**2,
+    )
+    found, exact = (tp.solve(problem, m, dt=0.1) for m in (tp.Grid(200), tp.Kalman()))
+    slopes = (torch.autograd.grad(post.log_z, theta)[0] for post in (found, exact))
+    assert torch.allclose(found.log_z, exact.log_z, atol=1e-5)
+    assert torch.allclose(*slopes, atol=1e-5)

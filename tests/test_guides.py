@@ -162,3 +162,8 @@ def test_paths_that_wait_before_they_escape_are_counted():
     well = tp.systems.double_well(diffusion=0.2, t_span=(0, 10), event=event)
     post = tp.solve(well.replace(start=-torch.ones(3)), tp.Particles(4000), dt=0.04, seed=0)
     assert abs(post.log_z - tp.solve(well).log_z) < 4 * post.log_z_error < 0.6
+
+
+def test_a_guide_that_returns_nan_is_named():
+    with pytest.raises(tp.NonFiniteError, match="`guide` returned NaN"):
+        tp.solve(known.a(), tp.Particles(64, lambda t, x: (x - 3).sqrt()), dt=0.1, seed=0)

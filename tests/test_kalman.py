@@ -200,8 +200,24 @@ def test_the_parallel_extended_filter_is_the_sequential_one(sight, overhead, mon
     assert torch.allclose(*found, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("drift", "rate"),
+    [(lambda x, rate: 1 - rate * x.sqrt(), 1.0), (lambda x, rate: rate * x.sin() - x / 9, 0.0)],
+    ids=["guesses leave the domain", "values settle at once"],
+)
+def test_derivatives_of_the_parallel_extended_filter(drift, rate, monkeypatch):
+    rate, found = torch.tensor(rate, dtype=torch.float64, requires_grad=True), []
+    problem = known.watched([20, 40], [9.0, 2.0])
+    problem = problem.replace(drift=lambda t, x: drift(x, rate), start=vector(100.0))
+    for cost in (0.1, 1e9):
+        monkeypatch.setattr(tp.gaussian.extended, "_OVERHEAD", cost)
+        log_z = tp.solve(problem, tp.Kalman(), dt=0.4, scheme="euler").log_z
+        (slope,) = torch.autograd.grad(log_z, rate, create_graph=True)
+        found.append(torch.stack([log_z, slope, *torch.autograd.grad(slope, rate)]))
+    assert torch.allclose(*found, rtol=1e-5)
+
+
 def test_extended_filter_of_a_chaotic_map_against_the_textbook_recursion():
-    """The first guesses overflow, so the windows must shrink."""
     a, mean, variance = (torch.tensor(v, dtype=torch.float64) for v in (3.9, 0.3, 0.0))
     a, stream, x, values, exact = a.requires_grad_(), torch.Generator().manual_seed(0), 0.3, [], 0
     for k in range(600):

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,21 @@ _MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
 _STALL = 10, 0.1  # steps, and the gain over them below which a large model has converged
 _ROUNDS = 6
 _SEEDS = 6
-_LOPSIDED = 0.01
+_LOPSIDED = 0.01  # a Hessian less symmetric than this has a kink within its differences
 _FLAT = 1e-5  # an eigenvalue of the Hessian, in units of its diagonal, that counts as zero
+
+
+class _Differences(NamedTuple):
+    share: float  # of an error bar, that a step should be
+    first: float  # the step to try
+    slack: float  # by which it may be too short
+    central: bool = True
+
+
+_NARROW = _Differences(1e-3, 3e-5, 30, central=False)
+_KINKED = _Differences(0.02, 0.01, 3)
+_WIDE = _Differences(0.02, 1e-3, 30)
+_SAMPLED = _Differences(1.0, 0.1, 3)
 
 
 @dataclass
@@ -152,11 +166,13 @@ class Search:
     def _measure(self, gradient: Tensor) -> Tensor | None:
         """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
         least = torch.where(self.objective.parameters.positive, 1e-6, 1e-12 / (1 + self.u**2))
-        rough = self.objective.sampled or self.objective.posts[0].log_z.dtype != torch.float64
-        for wide in (rough, True):  # a kink within a narrow difference spoils the symmetry
-            hessian = torch.stack([self._column(k, gradient, wide) for k in range(len(self.u))])
+        exact = self.objective.posts[0].log_z.dtype == torch.float64
+        for how in (
+            [_SAMPLED] if self.objective.sampled else [_NARROW, _KINKED] if exact else [_WIDE]
+        ):
+            hessian = torch.stack([self._column(k, gradient, how) for k in range(len(self.u))])
             scale = hessian.diag().abs().maximum(least).rsqrt()
-            if wide or ((hessian - hessian.T) * scale * scale[:, None]).abs().max() < _LOPSIDED:
+            if ((hessian - hessian.T) * scale * scale[:, None]).abs().max() < _LOPSIDED:
                 break
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
         flat = values < _FLAT
@@ -168,23 +184,23 @@ class Search:
         reach = vectors[:, 0].abs().max()
         return vectors[:, 0] / reach if values[0] < -max(0.01, 0.1 * float(reach) ** 2) else None
 
-    def _column(self, k: int, gradient: Tensor, wide: bool) -> Tensor:
-        """Differences of the gradient over a fair share of the error bar; central if wide."""
-        share, h = (1.0, 0.1) if self.objective.sampled else (0.02, 1e-3) if wide else (1e-3, 3e-5)
+    def _column(self, k: int, gradient: Tensor, how: _Differences) -> Tensor:
+        """Differences of the gradient over a fair share of the error bar."""
+        share, h, slack, central = how
         unit, column = torch.eye(len(self.u), dtype=torch.float64)[k], torch.zeros_like(self.u)
         for _ in range(4):
             try:
                 up = self.objective(self.u + h * unit)[1]
-                down = self.objective(self.u - h * unit)[1] if wide else gradient
+                down = self.objective(self.u - h * unit)[1] if central else gradient
             except FAILURES:
                 h /= 10
                 continue
-            column = (up - down) / (h * (1 + wide))
+            column = (up - down) / (h * (1 + central))
             wanted = min(
                 share * float(column[k].abs().rsqrt()),
                 0.3 * share**0.5 * max(1, abs(float(self.u[k]))),
             )
-            if wanted / (3 if self.objective.sampled else 30) <= h <= 5 * wanted:
+            if wanted / slack <= h <= 5 * wanted:
                 break
             h = wanted
         return column
