@@ -16,7 +16,7 @@ from torch_pathint.numerics.derivatives import linearise
 from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.links import Link, Scaled
 from torch_pathint.numerics.matrices import diagonal, mv
-from torch_pathint.numerics.scan import each, rows
+from torch_pathint.numerics.scan import each, joined, rows
 from torch_pathint.numerics.timegrid import TimeGrid
 
 _BLOCK = 64  # observed numbers
@@ -71,7 +71,7 @@ class Series(Linearisation):
     def links(self, nodes: slice) -> Scaled:
         """The links to some nodes, and their log constants."""
         kind = self.kind[nodes]
-        link = each(lambda *both: torch.cat(_alike(*both))[kind], self.start, self.steps)
+        link = rows(each(joined, self.start, self.steps), kind)
         first, stop, _ = nodes.indices(len(self.kind))
         which = self._rows(first, stop)
         places = (self.grid.observed[which] - first).to(kind.device)
@@ -82,8 +82,8 @@ class Series(Linearisation):
         gain = gain + (~seen).sum(-1).double() * math.log(2 * math.pi) / 2
 
         def merged(old: Tensor, new: Tensor) -> Tensor:
-            old, new = _alike(old, new)
-            return old.index_copy(0, places, new)
+            shape = torch.broadcast_shapes(old.shape[1:], new.shape[1:])
+            return old.expand(-1, *shape).index_copy(0, places, new.expand(-1, *shape))
 
         return each(merged, link, weighed), merged(torch.zeros_like(link.offset[..., 0]), gain)
 
@@ -104,12 +104,6 @@ class Series(Linearisation):
         for part in parts[1:]:
             whole = links.join(whole, links.reduce(*part))
         return whole[1][0], size
-
-
-def _alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Broadcast along every axis but time."""
-    shape = torch.broadcast_shapes(a.shape[1:], b.shape[1:])
-    return a.expand(-1, *shape), b.expand(-1, *shape)
 
 
 class _Block(NamedTuple):

@@ -12,7 +12,8 @@ from torch_pathint.grid.densities import Filter, Smoother, field
 from torch_pathint.grid.mesh import Box
 from torch_pathint.grid.passage import mesh_for
 from torch_pathint.grid.series import sweeps_for
-from torch_pathint.grid.sweeps import Sweeps, pointlike
+from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.grid.weights import pointlike
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import as_finite, count, positive
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -98,7 +99,7 @@ class Grid(Method):
             diagnostics={
                 "edge_mass": spilled,
                 "steps": sweeps.grid.steps,
-                "interpolated": sweeps.interpolates,
+                "interpolated": sweeps.weights.interpolates,
             },
             trouble=trouble,
         )
@@ -196,7 +197,8 @@ class Grid(Method):
                 if good and not settings.paths:
                     return *last, error, True
                 good = good and _moments_agree(levels, settings.tol)
-                if good and (model.pinned or not sweeps.interpolates):  # else draws are coarse
+                # Draws and densities need a mesh as fine as the observations, if one is affordable.
+                if good and (model.pinned or not sweeps.weights.interpolates):
                     return *last, error, True
             size *= _RATIO
             dt = dt / _RATIO if model.timed and settings.dt is None else dt

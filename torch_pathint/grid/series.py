@@ -1,7 +1,5 @@
 """Sweeps over a long series, which forgets its ends and so can be cut into segments."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool1d
@@ -9,6 +7,7 @@ from torch.nn.functional import max_pool1d
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.grid.propagators import EulerKernel, Squaring
 from torch_pathint.grid.sweeps import Sweeps
+from torch_pathint.numerics.scan import joined
 from torch_pathint.numerics.segments import in_segments
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -34,7 +33,7 @@ class SeriesSweeps(Sweeps):
     """
 
     def _futures(self, progress: bool | None) -> tuple[Tensor, ...]:
-        self._table = self._inner_weights()
+        self._table = self.weights.inner()
         last = self.final()
         values, log_scale = self.pull(self.grid.steps, *last)
         if (found := self._segments(values, adjoint=False)) is None:
@@ -42,7 +41,7 @@ class SeriesSweeps(Sweeps):
         nodes = self.grid.steps - torch.tensor([0, *self.nodes])
         inner = found[0], log_scale + found[1].cumsum(0)
         parts = zip(last, (values, log_scale), inner, strict=True)
-        return tuple(_joined(a[None], b[None], rest)[nodes] for a, b, rest in parts)
+        return tuple(joined(a[None], b[None], rest)[nodes] for a, b, rest in parts)
 
     def _pasts(self, first: Tensor, progress: bool | None) -> Tensor:
         found, steps = self._segments(first, adjoint=True), self.grid.steps
@@ -50,17 +49,7 @@ class SeriesSweeps(Sweeps):
         if found is None:
             return super()._pasts(first, progress)
         last = self.carry(found[0][-1], steps - 1, steps)
-        return _joined(first[None], found[0], last[None])[self.nodes]
-
-    def _inner_weights(self) -> list[Tensor]:
-        """For nodes 1 to n - 1: the observations' weights, and their log scales."""
-        count, rows = len(self.rows), torch.full((self.grid.steps + 1,), -1)
-        rows[self.grid.observed] = torch.arange(count)
-        weights, peaks = zip(
-            *map(self._likelihoods, range(0, count, self._chunk_size)), strict=True
-        )
-        plain = torch.ones_like(weights[0][:1]), torch.zeros_like(peaks[0][:1])
-        return [_joined(*weights, plain[0])[rows[1:-1]], _joined(*peaks, plain[1])[rows[1:-1]]]
+        return joined(first[None], found[0], last[None])[self.nodes]
 
     def _segments(self, first: Tensor, adjoint: bool) -> list[Tensor] | None:
         propagator = self._propagator(0)
@@ -85,8 +74,3 @@ def _agree(new: Tensor, old: Tensor) -> bool:
     """Even in the tails, where an outlier may put all the weight."""
     near = max_pool1d(new.detach().abs(), 7, 1, 3)
     return bool(((new - old).abs() <= _AGREEMENT * near + 1e-100).all())
-
-
-def _joined(*parts: Tensor) -> Tensor:
-    shape = functools.reduce(torch.broadcast_shapes, (part.shape[1:] for part in parts))
-    return torch.cat([part.expand(-1, *shape) for part in parts])

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from torch_pathint.chain import step_times
 from torch_pathint.errors import UnsupportedProblemError
-from torch_pathint.grid.generator import Generator, checked, coefficients, generators
-from torch_pathint.grid.mesh import SUBCELLS, Mesh
+from torch_pathint.grid.generator import Generator, coefficients, generators
+from torch_pathint.grid.mesh import Mesh
 from torch_pathint.grid.propagators import (
     CALL,
     DENSE_NUMBERS,
@@ -22,24 +23,14 @@ from torch_pathint.grid.propagators import (
     Propagator,
     Squaring,
     Stepping,
-    rescaled,
 )
-from torch_pathint.model.model import Model
+from torch_pathint.grid.weights import Weights
 from torch_pathint.numerics.matrices import log_det
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.reporting.progress import progress_bar
 
-_ROW_NUMBERS = 2**20  # likelihoods are evaluated in chunks of this size
+_BLOCK_POINTS = 2**15  # mesh points x steps, for which functions of time are evaluated at once
 _KEPT_NUMBERS = 2**27
-
-
-def pointlike(model: Model) -> bool:
-    """Whether the density is smooth at each observation, so that it can be interpolated there."""
-    seen = model.likelihood
-    if seen is None or seen.term or model.reach or model.dim > 1:
-        return False
-    first = -math.inf if model.start.cov.all() else model.t_span[0]
-    return bool(seen.times.diff(prepend=seen.times.new_tensor([first])).all()) and model.full_rank
 
 
 class Sweeps:
@@ -53,15 +44,12 @@ class Sweeps:
         self.mesh, self.model, self.grid, self.euler = mesh, mesh.model, grid, euler
         self.times, self.nodes = times, grid.nodes(times).tolist()
         self.lengths, self.clock = grid.lengths.tolist(), step_times(self.model, grid, euler)
-        self.rows = {node: row for row, node in enumerate(grid.observed.tolist())}
         self.timed, self.label = self.model.timed, f"{mesh.size} points"
-        cells = SUBCELLS[self.model.dim] ** self.model.dim if self.model.weight_jumps else 1
-        self._chunk_size = max(1, _ROW_NUMBERS // (mesh.size * cells * self.model.batch.numel()))
-        block = _ROW_NUMBERS // (32 * mesh.size * self.model.batch.numel())
+        block = _BLOCK_POINTS // (mesh.size * self.model.batch.numel())
         self._block_size = max(1, block) if self.timed else 1
         self._block = functools.lru_cache(1)(self._dynamics)
         self._cached: tuple[object, Propagator] | None = None
-        self._chunk, self.blur = functools.lru_cache(1)(self._rows), 0.0
+        self.weights = Weights(mesh, grid, self.clock[-1, 1])
 
     def work(self) -> float:
         """About the multiplications in one sweep; infinite if it would not fit in memory."""
@@ -80,14 +68,6 @@ class Sweeps:
 
     def _dense(self, generator: Generator) -> bool:
         return len(generator.weights) * self.mesh.size**2 <= DENSE_NUMBERS and self.model.dim == 1
-
-    @functools.cached_property
-    def interpolates(self) -> bool:
-        """Whether some observations are narrower than a cell, and so interpolate the density."""
-        seen = self.model.likelihood
-        if seen is None or seen.term or self.model.dim > 1:
-            return False
-        return bool(seen.cov(slice(None)).min() <= self.mesh.spacing**2) and pointlike(self.model)
 
     @functools.cached_property
     def _usual(self) -> float:
@@ -123,78 +103,6 @@ class Sweeps:
             )
         return list(zip(b, nu, potential, strict=True))
 
-    def _likelihoods(self, first: int) -> tuple[Tensor, Tensor]:
-        """Weights `(rows, B, G)` from one chunk of the observations, and their log scales."""
-        seen = self.model.likelihood
-        assert seen is not None
-        rows = slice(first, first + self._chunk_size)
-        times = seen.times[rows]
-        if seen.exact:
-            weights = self._interpolating(rows)[0]
-            return weights, torch.zeros_like(weights[..., :1])
-
-        def function(x: Tensor) -> Tensor:
-            return seen(x.expand(len(times), *x.shape), rows).movedim(0, -1)
-
-        log_weights = self.mesh.log_weight(function, seen.traits.jumps)
-        weights, peaks = self._weights(seen.name, log_weights, times)
-        if not self.interpolates:
-            return weights, peaks
-        sharp, narrow = self._interpolating(rows)
-        return torch.where(narrow, sharp, weights), torch.where(narrow, 0, peaks)
-
-    def _rows(self, first: int) -> list[tuple[Tensor, ...]]:
-        """The same, unbound, since each index's gradient would fill a whole table."""
-        return [part.unbind() for part in self._likelihoods(first)]
-
-    def _interpolating(self, rows: slice) -> tuple[Tensor, Tensor]:
-        """Weights for direct observations in one dimension, and which of those need them."""
-        seen, mesh = self.model.likelihood, self.mesh
-        assert seen is not None
-        tables = torch.broadcast_tensors(seen.values[rows], seen.cov(rows)[..., 0], seen.seen[rows])
-        y, variance, known = (
-            table.expand(-1, 1, *self.model.origin.shape).reshape(-1, 1) for table in tables
-        )
-        masses = mesh.line(0, y, variance + (self.blur * mesh.spacing) ** 2)
-        narrow = known & (variance <= mesh.spacing**2) & (y > mesh.x[0]) & (y < mesh.x[-1])
-        shape = len(tables[0]), self.model.batch.numel(), -1
-        return torch.where(known, masses / mesh.spacing, 1).view(shape), narrow.view(shape)
-
-    def _weights(self, name: str, log_weights: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-        log_weights = log_weights.movedim(-1, 0).clamp(min=-1e100)
-        peak = log_weights.detach().amax(-1, keepdim=True)
-        for k in (~peak.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
-            checked(self.mesh, name, log_weights[k], float(times[k]))
-        return (log_weights - peak).exp() * (peak > -1e99), peak
-
-    def _weights_at(self, node: int) -> list[list[Tensor]]:
-        found, model = [], self.model
-        if node in self.rows:
-            row = self.rows[node] % self._chunk_size
-            found.append([part[row] for part in self._chunk(self.rows[node] - row)])
-        if node == self.grid.steps and (terminal := model.terminal) is not None:
-            t = self.clock[-1, 1]
-            cost = self.mesh.log_weight(lambda x: -terminal(t, x)[..., None], terminal.traits.jumps)
-            found.append(
-                [part[0] for part in self._weights("terminal", cost, self.grid.times[-1:])]
-            )
-        if node == self.grid.steps and (counted := self.mesh.counted) is not None:
-            found.append([counted, counted.new_zeros(1, 1)])
-        return found
-
-    def log_weight(self, node: int) -> Tensor:
-        """The log-weight `(B, G)` of a node's observation and terminal cost, up to a constant."""
-        zero = torch.zeros_like(self.mesh.x[None, :, 0])
-        return sum((weight.clamp(min=0).log() for weight, _ in self._weights_at(node)), zero)
-
-    def _weigh(self, node: int, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Multiply by the weights at a node, and rescale."""
-        found = self._weights_at(node)
-        for weight, _ in found:
-            values = values * weight
-        values, log_scale = rescaled(values)
-        return values, sum((peak for _, peak in found), log_scale)
-
     @property
     def overlap(self) -> float:
         """The least that `past` and `future` have in common at any time."""
@@ -205,7 +113,7 @@ class Sweeps:
         for k in range(first, last):
             if self.lengths[k]:
                 masses = self._propagator(k)(masses, self.lengths[k], True)[0]
-            masses = self._weigh(k + 1, masses)[0]
+            masses = self.weights.apply(k + 1, masses)[0]
         return masses
 
     def final(self) -> tuple[Tensor, Tensor]:
@@ -216,7 +124,7 @@ class Sweeps:
         self, node: int, values: Tensor, log_scale: Tensor, length: float | None = None
     ) -> tuple[Tensor, Tensor]:
         """`future`, moved from a node through its weights and the step into it, or part of that."""
-        values, gain = self._weigh(node, values)
+        values, gain = self.weights.apply(node, values)
         if node and (length := length or self.lengths[node - 1]):
             values, step_gain = self._propagator(node - 1)(values, length, False)
             gain = gain + step_gain
@@ -224,8 +132,7 @@ class Sweeps:
 
     def backward(self, progress: bool | None, blur: float = 0) -> "Sweeps":
         """Compute `log_z` `(B,)`, and `future` and `log_scales`, each `(K, B, ...)`."""
-        self.blur = blur
-        self._chunk.cache_clear()
+        self.weights = replace(self.weights, blur=blur)
         self.future, self.log_scales = self._futures(progress)
         values, log_scale = self.pull(0, self.future[0], self.log_scales[0])
         self.future, self.log_scales = self.future[1:], self.log_scales[1:]
@@ -235,7 +142,7 @@ class Sweeps:
 
     def run(self, progress: bool | None, blur: float = 0) -> "Sweeps":
         """`backward`, and then `past` too."""
-        first = self._weigh(0, self.backward(progress, blur).start)[0]
+        first = self.weights.apply(0, self.backward(progress, blur).start)[0]
         self.past = self._pasts(first, progress)
         return self
 

@@ -20,6 +20,12 @@ def rows(record: Steps, index: int | slice | Tensor) -> Steps:
     return each(lambda field: field[index], record)
 
 
+def joined(*parts: Tensor) -> Tensor:
+    """Concatenate along time, and broadcast along the other axes."""
+    shape = torch.broadcast_shapes(*(part.shape[1:] for part in parts))
+    return torch.cat([part.expand(-1, *shape) for part in parts])
+
+
 def interleave(even: Tensor, odd: Tensor) -> Tensor:
     """Rows `even[0], odd[0], even[1], ...`."""
     merged = odd.new_empty(len(even) + len(odd), *odd.shape[1:])

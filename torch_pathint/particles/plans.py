@@ -136,7 +136,7 @@ class OnMesh(Plan):
         floor = 1e-9 * (masses * future.abs().clamp(min=1e-300).log()).sum(-1, keepdim=True).exp()
         leaving = (future.clamp(min=0) + floor).log()
         weights = torch.stack(
-            [sweeps.log_weight(node).expand_as(future[0]) for node in range(len(places))]
+            [sweeps.weights.log(node).expand_as(future[0]) for node in range(len(places))]
         )
         guide.leaving, guide.arriving = table(leaving), table(leaving + weights.clamp(min=-700))
         return guide
