@@ -144,3 +144,17 @@ def test_compiled_evaluation_and_its_gradient():
     assert torch.allclose(found.controls, -a * found.paths)
     slopes = [torch.autograd.grad(cost, a)[0].item() for cost in (found.cost, exact)]
     assert slopes[0] == pytest.approx(slopes[1], abs=0.01)
+
+
+def test_a_policy_is_reset_first_and_its_randomness_follows_the_seed():
+    class Jittery:
+        def reset(self):
+            self.u = 0
+
+        def __call__(self, t, x):
+            self.u = self.u + torch.randn(())
+            return self.u - x
+
+    task = tp.ControlProblem(start=[1.0], t_span=(0, 1))
+    first, again, other = (tp.evaluate(task, Jittery(), 9, dt=0.1, seed=k).cost for k in (0, 0, 1))
+    assert first == again != other

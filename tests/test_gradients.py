@@ -160,7 +160,10 @@ def test_start_without_a_reparameterisation():
     assert_mean(logit.grad, math.e / (1 + math.e) - 0.5)
 
 
-def test_compiled_gradient():
+@pytest.mark.parametrize("long", [10**9, 1], ids=["kept", "deferred"])
+def test_compiled_gradient(long, monkeypatch):
+    for module in (tp.numerics.recomputation, tp.particles.rollout):
+        monkeypatch.setattr(module, "LONG", long)
     start, rate = vector(3.0).requires_grad_(), torch.tensor(1.0, requires_grad=True)
     run = tp.simulate(
         tp.systems.harmonic(rate, start=start), 100_000, dt=1 / 16, times=[1], seed=0, compile=True

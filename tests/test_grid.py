@@ -172,6 +172,16 @@ def test_long_series_in_segments_match_kalman(options, monkeypatch):
     assert settled[-1] is not None
 
 
+@pytest.mark.parametrize("batched", ["drift", "potential"])
+def test_a_long_series_with_batched_parameters(batched):
+    rates = known.vector(1.0, 2.0)[:, None]
+    change = {"drift": lambda t, x: -rates * x, "potential": lambda t, x: rates * x**2}[batched]
+    problem = long_series(known.vector(1.0, 0.9), even=False, batch=(2,)).replace(
+        **{batched: change}
+    )
+    assert torch.allclose(tp.solve(problem, tp.Grid()).log_z, tp.solve(problem).log_z, atol=0.01)
+
+
 @pytest.mark.parametrize("scheme", [None, "euler"])
 def test_a_series_that_never_forgets_is_taken_step_by_step(scheme):
     problem = long_series(known.vector(0.0, 0.3), std=20.0).replace(terminal=None)

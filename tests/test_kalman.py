@@ -217,6 +217,21 @@ def test_derivatives_of_the_parallel_extended_filter(drift, rate, monkeypatch):
     assert torch.allclose(*found, rtol=1e-5)
 
 
+def test_derivatives_where_the_first_guess_is_already_the_filter():
+    values = 0.5 * torch.randn(200, generator=torch.Generator().manual_seed(0)) - 0.2
+    seen = tp.Observations(range(1, 201), values, std=0.8, operator=lambda t, x: x**2)
+
+    def log_z(push):
+        rest = {"start_std": 0.3, "observations": seen}
+        problem = tp.Problem.from_step(
+            lambda t, x: 0.9 * x + push, 0.3, vector(0.0), (0, 200), **rest
+        )
+        return tp.solve(problem, tp.Kalman()).log_z
+
+    found = torch.autograd.functional.hessian(log_z, vector(0.0))
+    assert found.item() == pytest.approx(2 * (log_z(1e-5) - log_z(0)).item() / 1e-10, rel=1e-3)
+
+
 def test_extended_filter_of_a_chaotic_map_against_the_textbook_recursion():
     a, mean, variance = (torch.tensor(v, dtype=torch.float64) for v in (3.9, 0.3, 0.0))
     a, stream, x, values, exact = a.requires_grad_(), torch.Generator().manual_seed(0), 0.3, [], 0

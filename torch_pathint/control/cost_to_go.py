@@ -195,6 +195,7 @@ class CostToGo(nn.Module):
         onward, key = _onward(model, t, x), (t, x.shape, x.dtype, x.device, number, type(method))
         if isinstance(method, Kalman) and model.linear and not (model.timed or self.scheme):
             settings = dataclasses.replace(settings, dt=onward.span)  # one step is exact
+        # The first chunk may keep its graph, unless `control` will be differentiated through it.
         heavy = isinstance(method, Particles) and (number > 0 or model.differentiable)
         later = heavy and onward.differentiable
         with torch.set_grad_enabled(onward.differentiable and not later):

@@ -1,6 +1,5 @@
 """Paths under a feedback policy."""
 
-import contextlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -167,8 +166,8 @@ class ClosedLoop:
         rollout = Rollout(self.chain, n, seed, compile, guide, scored=False)
         rollout.noise = MergedNoise(rollout.noise, merge)
         large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
-        rollout.checkpoints = again = large and torch.is_grad_enabled() and not guide.careful
-        if again:
+        rollout.checkpoints = large and torch.is_grad_enabled() and not guide.careful
+        if rollout.checkpoints:
             rollout.tensors |= self._term.traits.tensors
         x, score = rollout.start()
         group = n if not self.model.start.random else GROUP if grouped else 1
@@ -177,8 +176,8 @@ class ClosedLoop:
 
         def move(x: Tensor, gains: Tensor, first: int, last: int) -> tuple[Tensor, ...]:
             """The last state and the gains; then x, u and z of each kept step."""
-            kept, repeatable = list[Tensor](), global_seed(derive_seed(seed, 3, first), x.device)
-            with repeatable if again else contextlib.nullcontext():  # for a random policy
+            kept = list[Tensor]()
+            with global_seed(derive_seed(seed, 3, first), x.device):  # for a random policy
                 for k in range(first, last):
                     if keep is None or k in keep:
                         x, gains = rollout.move(x, gains, first, k + 1)
@@ -201,6 +200,8 @@ class ClosedLoop:
 
 
 def policy_term(task: ControlProblem, model: Model, policy: Policy) -> Term:
+    if hasattr(policy, "reset"):
+        policy.reset()
     with global_seed(0, model.device):  # trying a random policy must not move the generator on
         return model.term("policy", policy, [(task.controls,)])
 

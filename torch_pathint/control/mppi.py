@@ -38,7 +38,8 @@ def stretched(z: Tensor) -> tuple[Tensor, Tensor]:
     slow = torch.tensordot(cosines, z, 1)
     extra = slow * ((_STRETCH - 1) * later)
     excess = (slow + extra).square().sum((0, -1)) * ((1 - _STRETCH**-2) / 2)
-    log_density = softplus(excess - len(slow) * z.shape[-1] * math.log(_STRETCH))
+    log_odds = math.log((n // 2 + 1e-30) / (n - n // 2))
+    log_density = softplus(excess + log_odds - len(slow) * z.shape[-1] * math.log(_STRETCH))
     return z + torch.tensordot(cosines.T, extra, 1), -log_density
 
 

@@ -41,17 +41,10 @@ def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
     def covariance(t: Tensor, x: Tensor) -> Tensor:
         return diffusion.covariance(diffusion.along(t, x)) + x.new_zeros(*x.shape, 1)
 
-    zero, (drift, potential) = (
-        mesh.x.new_zeros(len(times), 1, *mesh.x.shape),
-        (model.drift, model.potential),
-    )
-    nu = on_mesh("diffusion", covariance, times[:, 0])
-    b = on_mesh("drift", drift.along, times[:, 0]) if drift else zero
-    return [
-        b,
-        nu,
-        on_mesh(potential.name, potential.along, times[:, 1]) if potential else zero[..., 0],
-    ]
+    (t, t_potential, _), drift, killing = times.unbind(-1), model.drift, model.potential
+    zero, nu = mesh.x.new_zeros(len(t), 1, *mesh.x.shape), on_mesh("diffusion", covariance, t)
+    b = on_mesh("drift", drift.along, t) if drift else zero
+    return [b, nu, on_mesh(killing.name, killing.along, t_potential) if killing else zero[..., 0]]
 
 
 @functools.cache

@@ -197,8 +197,7 @@ class Grid(Method):
                 if good and not settings.paths:
                     return *last, error, True
                 good = good and _moments_agree(levels, settings.tol)
-                # Draws and densities need a mesh as fine as the observations, if one is affordable.
-                if good and (model.pinned or not sweeps.weights.interpolates):
+                if good and not sweeps.weights.wants_points:  # for draws and densities
                     return *last, error, True
             size *= _RATIO
             dt = dt / _RATIO if model.timed and settings.dt is None else dt

@@ -87,14 +87,14 @@ class Squaring:
     def each(self, values: Tensor, lengths: Tensor, adjoint: bool) -> tuple[Tensor, Tensor]:
         """The same for values `(S, B, G)`, each with its own length of step."""
         counts, dt = (lengths / self.unit + 1e-6).floor(), lengths.to(values).view(-1, 1, 1)
-        log_scale = -dt * self.generator.floor
+        log_scale = (-dt * self.generator.floor).expand(*values.shape[:-1], 1)
         if ((rests := lengths - counts * self.unit) > 1e-6 * self.unit).any():
             values = self.generator.step(values, rests.to(dt).view_as(dt), adjoint)
         bits = counts // 2 ** torch.arange(int(counts.max()).bit_length()).double()[:, None] % 2
         for bit in bits.any(1).nonzero()[:, 0].tolist():
             (matrix, scale), due = self._power(bit), bits[bit].nonzero()[:, 0].to(values.device)
             values = values.index_copy(0, due, _times(matrix, values[due], adjoint))
-            log_scale = log_scale.index_add(0, due, scale.expand(len(due), -1, -1))
+            log_scale = log_scale.index_add(0, due, scale.expand(len(due), values.shape[1], 1))
         return values, log_scale
 
     def _power(self, bit: int) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from torch_pathint.numerics.scan import joined
 from torch_pathint.numerics.timegrid import TimeGrid
 
 _CHUNK_NUMBERS = 2**20
+_QUICK_POINTS = 1000
 
 
 def pointlike(model: Model) -> bool:
@@ -49,6 +50,15 @@ class Weights:
         if seen is None or seen.term or self.model.dim > 1:
             return False
         return bool(seen.cov(slice(None)).min() <= self.mesh.spacing**2) and pointlike(self.model)
+
+    @property
+    def wants_points(self) -> bool:
+        """Whether a finer mesh, of a size that is still quick, would resolve the observations."""
+        if not self.interpolates:
+            return False
+        assert self.model.likelihood is not None
+        (low, high), variance = self.mesh.box[0], self.model.likelihood.cov(slice(None)).min()
+        return bool(variance > ((high - low) / _QUICK_POINTS) ** 2)
 
     def log(self, node: int) -> Tensor:
         """The log-weight `(B, G)` of a node's observation and terminal cost, up to a constant."""

@@ -23,6 +23,10 @@ class MLP(nn.Module):
         self, dim: int, outputs: int, hidden: Sequence[int], t_span: tuple[float, float] | None
     ) -> None:
         super().__init__()
+        if not isinstance(hidden, Sequence):
+            raise TypeError(
+                f"`hidden` must list the layers' widths, such as (64, 64), not {hidden!r}"
+            )
         self.t_span = t_span
         widths = [count("dim", dim) + (t_span is not None), *hidden, outputs]
         self.layers = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(widths)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -90,6 +91,10 @@ def _pulled(
         pulls = tuple(pull.detach() for pull in pulls)
     with torch.enable_grad(), contextlib.ExitStack() as stack:
         stack.callback(twice.reset, twice.set(graph))
+        if (
+            not graph
+        ):  # the new graph runs once, though it is retained for the parts that legs share
+            stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         for tensor in used:
             stack.enter_context(_isolated(tensor))
         sums = [(y * pull).sum() for y, pull in zip(function(*inputs), pulls, strict=True)]

@@ -46,9 +46,8 @@ def refine(
     compare = settings.dt is None and not (model.exact_steps and (hint is None or model.linear))
     cost = 1 if hint is None else 5 if model.event is None else 25  # of a step, beside a plain one
     coarse: Run | None = None
-    least = torch.zeros_like(
-        model.origin[..., 0]
-    )  # of the bias, since two runs may agree by chance
+    # Two runs may agree by chance, so the pair before them sets a floor under the bias.
+    least = torch.zeros_like(model.origin[..., 0])
     while True:
         dt, ratio = _finer(model, coarse_dt, settings.scheme) if compare else (coarse_dt, 1.0)
         spare = MAX_WORK / (cost * n * size * model.schedule.grid(dt).steps)
