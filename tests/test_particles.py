@@ -131,3 +131,12 @@ def test_two_steps_that_agree_by_chance_do_not_hide_the_bias(noise):
     ).replace(observations=seen)
     post = tp.solve(problem, tp.Particles(guide=None), tol=0.3, seed=0)
     assert abs(post.log_z - tp.solve(problem).log_z) < 3 * post.log_z_error < 0.9
+
+
+def test_a_map_that_draws_its_own_noise_gets_enough_particles():
+    problem = tp.Problem.from_step(
+        lambda t, x: x + torch.randn_like(x), 0.0, [0.0], (0, 1), terminal=lambda x: x**2 / 2
+    )
+    torch.manual_seed(0)
+    post = tp.solve(problem)
+    assert post.method.n > 1000 and abs(post.log_z + math.log(2) / 2) < 4 * post.log_z_error
