@@ -21,8 +21,8 @@ def sweeps_for(mesh: Mesh, grid: TimeGrid, times: Tensor, euler: bool) -> Sweeps
     """The kind of sweeps that suits the model."""
     model, members = mesh.model, mesh.model.batch.numel()
     long = len(grid.observed) >= max(_OBSERVATIONS, grid.steps / 8) and members <= _MEMBERS
-    even = not euler or bool(torch.allclose(grid.lengths, grid.lengths[0], 1e-9, 0))
-    suits = long and even and not model.timed and grid.steps * members * mesh.size <= _NUMBERS
+    dense = torch.allclose(grid.lengths, grid.lengths[0], 1e-9, 0) if euler else model.dim == 1
+    suits = long and dense and not model.timed and grid.steps * members * mesh.size <= _NUMBERS
     return (SeriesSweeps if suits else Sweeps)(mesh, grid, times, euler)
 
 

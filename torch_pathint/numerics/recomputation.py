@@ -91,9 +91,7 @@ def _pulled(
         pulls = tuple(pull.detach() for pull in pulls)
     with torch.enable_grad(), contextlib.ExitStack() as stack:
         stack.callback(twice.reset, twice.set(graph))
-        if (
-            not graph
-        ):  # the new graph runs once, though it is retained for the parts that legs share
+        if not graph:  # the new graph runs once; it is retained only for what legs share
             stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         for tensor in used:
             stack.enter_context(_isolated(tensor))
