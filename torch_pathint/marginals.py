@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.model.model import Model
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.matrices import diagonal
 from torch_pathint.numerics.noise import generator, resolve_seed
 
@@ -35,12 +36,14 @@ class Marginals(ABC):
         return value.reshape(value.shape[:-axes] + self._tail * axes).to(self.model.dtype)
 
     @cached_property
+    @autograd_available()
     def mean(self) -> Tensor:
         """`(K, *batch, d)`."""
         with torch.set_grad_enabled(self._grad):
             return self.shaped(self._mean())
 
     @cached_property
+    @autograd_available()
     def std(self) -> Tensor:
         """`(K, *batch, d)`."""
         with torch.set_grad_enabled(self._grad):
@@ -49,6 +52,7 @@ class Marginals(ABC):
             return self.shaped(torch.where(varies, variance, 1).sqrt() * varies)
 
     @cached_property
+    @autograd_available()
     def cov(self) -> Tensor:
         """`(K, *batch, d, d)`."""
         with torch.set_grad_enabled(self._grad):
@@ -71,5 +75,6 @@ class Paths(Marginals):
         """Draws as `(chain, draw, K, *batch, d)`."""
         return self.sample(n, seed).transpose(0, 1)[None]
 
+    @autograd_available()
     def sample(self, n: int, seed: int | None) -> Tensor:
         return self.shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))

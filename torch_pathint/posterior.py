@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.arrays import check_size, count
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.processes import ALONE, Processes
 from torch_pathint.reporting.plots import plot_bands
 
@@ -118,6 +119,7 @@ class Posterior:
     reason: str | None = None
 
     @cached_property
+    @autograd_available()
     def field(self) -> Field:
         """The densities and log Z(t, x)."""
         if self.make_field is None:
@@ -152,6 +154,7 @@ class Posterior:
         check_size("The paths", len(self.times) * n * model.origin.numel(), "Draw fewer.")
         return self.smoothed.sample(n, seed)
 
+    @autograd_available()
     def plot(self, samples: int = 5, member: int = 0) -> "Figure":
         """The mean, a band of two standard deviations, some paths, observations and any density.
 
@@ -184,6 +187,7 @@ class Posterior:
         moments = pick(self.mean), pick(self.std)
         return plot_bands(self.times.numpy(), *moments, paths, points, densities)
 
+    @autograd_available()
     def to_xarray(self, draws: int = 1000, seed: int | None = None) -> "xarray.Dataset":
         """Sampled paths `x` with dims `(chain, draw, time, state)`, as ArviZ reads them.
 

@@ -135,6 +135,7 @@ def grid_obstacle(model: Model, settings: Settings) -> str | None:
     return f"The problem has {model.dim} dimensions" if model.dim > 2 else None
 
 
+@autograd_available()
 def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor:
     """The field beta(t, x) = b + nu p: the velocity of the most probable path from (t, x).
 

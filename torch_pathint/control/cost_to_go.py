@@ -53,6 +53,7 @@ class CostToGo(nn.Module):
     (tensor([3.6441, 0.2169]), tensor([-2.2848]))
     """
 
+    @autograd_available()
     def __init__(
         self,
         task: ControlProblem,

@@ -14,6 +14,7 @@ from torch_pathint.control.task import ControlProblem
 from torch_pathint.errors import ExtinctionError
 from torch_pathint.numerics.arrays import as_tensor, check_size, count, positive
 from torch_pathint.numerics.compilation import Kernel
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed, resolve_seed
 from torch_pathint.particles.rollout import UNROLL, advance
 
@@ -84,6 +85,7 @@ class MPPI:
     -0.5
     """
 
+    @autograd_available()
     def __init__(
         self,
         task: ControlProblem | Discrete,
@@ -112,6 +114,7 @@ class MPPI:
         self.reset()
 
     @classmethod
+    @autograd_available()
     def from_dynamics(
         cls,
         dynamics: Callable[[Tensor, Tensor], Tensor],
@@ -162,6 +165,7 @@ class MPPI:
         return self(self._next, x)
 
     @torch.no_grad()
+    @autograd_available()
     def __call__(self, t: Tensor | float, x: Any) -> Tensor:
         """The same at a given time, which makes this a policy."""
         t, x, plant = float(t), self._state(x), self.plant
@@ -211,7 +215,10 @@ class MPPI:
         compile = paths * self.steps >= COMPILE_FROM if self.compile is None else self.compile
         self._whole = self.recedes and self.steps <= _WHOLE
         function: Any = improve if self._whole else advance
-        self._kernel = Kernel(function, compile, static=True, fuse=True, graphs=like.is_cuda)
+        last = self._kernel if self.calls else None
+        self._kernel: Kernel = Kernel(
+            function, compile, static=True, fuse=True, graphs=like.is_cuda, after=last
+        )
         large = compile and like.device.type == "cpu" and self._normals >= _THREEFRY_FROM
         source = ThreefryNoise if large else TorchNoise
         self._noise: Noise = source(

@@ -11,6 +11,7 @@ from torch_pathint.control.task import ControlProblem
 from torch_pathint.errors import CheckpointError
 from torch_pathint.model.model import Model
 from torch_pathint.nn.policies import Clamped, LinearPolicy, NeuralPolicy
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import global_seed
 from torch_pathint.reporting import checkpoints
 
@@ -18,6 +19,7 @@ KIND = "policy"
 _BUILT_IN = {kind.__name__: kind for kind in (LinearPolicy, NeuralPolicy)}
 
 
+@autograd_available()
 def load_policy(
     checkpoint_dir: str | os.PathLike[str], policy: nn.Module | None = None
 ) -> nn.Module:

@@ -1,15 +1,14 @@
 """The statement of a control problem, and the `Problem` that solves it."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_pathint.model.adapters import Renamed
 from torch_pathint.model.model import Model
-from torch_pathint.model.problem import Function, Problem, as_bounds
+from torch_pathint.model.problem import Function, Problem, Statement, as_bounds
 from torch_pathint.numerics.arrays import as_finite, attach
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.matrices import inverse, mm, mv
@@ -17,7 +16,7 @@ from torch_pathint.numerics.matrices import inverse, mm, mv
 Policy = Callable[[Tensor, Tensor], Tensor]
 
 
-class ControlProblem(nn.Module):
+class ControlProblem(Statement):
     """Choose u(t, x) to minimise an expected cost.
 
         dx = (drift(t, x) + B u) dt + sqrt(lambda) B R^-1/2 dW
@@ -46,7 +45,6 @@ class ControlProblem(nn.Module):
     terminal_cost: Function | None
     control_cost: Tensor
     temperature: Tensor
-    start: Any
     start_std: Tensor | None
 
     @autograd_available()
@@ -78,7 +76,7 @@ class ControlProblem(nn.Module):
         free = Problem(drift, _Actuation(self), start, t_span, start_std=start_std, bounds=bounds)
         for name in ("drift", "start", "start_std"):
             attach(self, name, getattr(free, name))
-        self.t_span, self.bounds = free.t_span, free.bounds
+        self.t_span, self.bounds, self.fixed = free.t_span, free.bounds, free.fixed
         shape = Model(free).diffusion
         self.controls, self._diagonal = shape.sources, shape.diagonal
         self.control_bounds = control_limits(control_bounds, self.controls)
@@ -99,8 +97,7 @@ class ControlProblem(nn.Module):
 
     def replace(self, **changes: Any) -> "ControlProblem":
         """A copy with some arguments changed. It shares parameters with this task."""
-        names = inspect.signature(ControlProblem.__init__).parameters.keys() - {"self"}
-        return ControlProblem(**{name: getattr(self, name) for name in names} | changes)
+        return self._replaced(ControlProblem, changes)
 
     @property
     def problem(self) -> Problem:
@@ -108,7 +105,7 @@ class ControlProblem(nn.Module):
         self._check()
         noise, given = _Noise(self), (self.actuation, self.control_cost, self.temperature)
         varies = any(callable(value) or value.requires_grad for value in given)
-        return Problem(
+        problem = Problem(
             self.drift,
             noise if varies else noise(None, None),
             self.start,
@@ -118,6 +115,8 @@ class ControlProblem(nn.Module):
             terminal=None if self.terminal_cost is None else _Cost(self, "terminal_cost"),
             bounds=self.bounds,
         )
+        problem.fixed |= self.fixed
+        return problem
 
     def units(self, like: Tensor) -> "Units":
         """The conversions of controls as the parameters are now, in the dtype of `like`."""

@@ -17,6 +17,8 @@ from torch_pathint.control.trainer import Check, Trainer
 from torch_pathint.errors import CheckpointError, UnsupportedProblemError
 from torch_pathint.nn.policies import LinearPolicy, NeuralPolicy
 from torch_pathint.numerics.arrays import check_size, count, one_of, positive
+from torch_pathint.numerics.derivatives import autograd_available
+from torch_pathint.numerics.host import require_trainable
 from torch_pathint.numerics.noise import global_seed, resolve_seed
 from torch_pathint.numerics.processes import Processes
 from torch_pathint.reporting import checkpoints
@@ -28,7 +30,7 @@ Folder = str | os.PathLike[str] | None
 _STEADY = "cross_entropy"  # the loss that needs no derivatives, and keeps routes in balance
 
 
-@torch.inference_mode(False)
+@autograd_available()
 @torch.enable_grad()
 def train(
     task: ControlProblem,
@@ -80,9 +82,10 @@ def train(
     seed = stored["settings"]["seed"] if stored and seed is None else resolve_seed(seed)
     seed, log_dir = processes.collect(seed)[0], processes.only_first(log_dir)
     if policy is None:
-        with global_seed(seed, torch.device("cpu")):
+        with torch.device("cpu") as cpu, global_seed(seed, cpu):
             policy = NeuralPolicy(model.dim, task.controls, task.t_span).to(model.origin)
     policy = storage.unclamped(policy)
+    require_trainable("policy", policy)
     if isinstance(policy, LinearPolicy) and policy.t_span != task.t_span:
         raise ValueError(
             f"`policy` is for t_span={policy.t_span}, not {task.t_span}; make a new one"

@@ -82,7 +82,7 @@ def sample_jointly(
         trouble = f"log Z is off by {misfit:.2g} in the posterior's tails. Fit with a smaller `tol`"
     if trouble is not None:
         params = {name: replace(e, error=e.error + math.inf) for name, e in params.items()}
-        warnings.warn(trouble, ReliabilityWarning, stacklevel=4)
+        warnings.warn(trouble, ReliabilityWarning, stacklevel=5)
     which = slice(None) if isinstance(built, list | tuple) else 0
     path_params = parameters.named(parameters.natural(picked))
     return JointSample(params, outputs[which], drawn[which], path_params, acceptance, not trouble)

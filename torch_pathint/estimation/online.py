@@ -13,11 +13,12 @@ from torch_pathint.closures.ensemble import Ensemble
 from torch_pathint.closures.moments import MomentClosure
 from torch_pathint.errors import ReliabilityWarning, UnsupportedProblemError
 from torch_pathint.gaussian.kalman import Kalman
+from torch_pathint.model.labels import one_row
 from torch_pathint.model.model import Model
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.start import Cloud, Start
-from torch_pathint.numerics.arrays import as_tensor, as_times
+from torch_pathint.numerics.arrays import as_times
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed, resolve_seed
 from torch_pathint.particles.method import Particles
@@ -47,6 +48,7 @@ class OnlineFilter:
     (tensor([0.5000]), tensor([[2.5000]]))
     """
 
+    @autograd_available()
     def __init__(
         self,
         problem: Problem,
@@ -86,7 +88,7 @@ class OnlineFilter:
 
         `errors` replace those of the constructor, this once. A failed update changes nothing.
         """
-        t, *more = as_times("t", t).tolist()
+        t, *more = as_times("t", t, self.t).tolist()
         if more:
             raise ValueError("`update` takes one time; call it once for each observation")
         if t < self.t:
@@ -121,8 +123,7 @@ class OnlineFilter:
                 for k, v in self.errors.items()
                 if not (k in _NOISES and errors.keys() & _NOISES)
             }
-            values = torch.atleast_1d(as_tensor("y", y))[None]
-            changes["observations"] = Observations([t], values, **kept | errors)
+            changes["observations"] = Observations([t], one_row("y", y), **kept | errors)
         point = self._start.mean if self.updates else self.problem.start
         model = Model(self.problem.replace(**changes, start=point, start_std=None), [t])
         model.start = self._start

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite, in_own_dtype
+from torch_pathint.numerics.host import require_trainable
 
 
 class Parameters:
@@ -20,6 +21,7 @@ class Parameters:
         self.in_place = isinstance(build, Problem | list | tuple)
         if self.in_place and start is None:
             module = build if isinstance(build, Problem) else nn.ModuleList(build)
+            require_trainable("build", module)
             self.first: dict[str, Tensor] = {
                 name: weight for name, weight in module.named_parameters() if weight.requires_grad
             }

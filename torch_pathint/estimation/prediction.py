@@ -10,7 +10,8 @@ from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.model.likelihood import Likelihood
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
-from torch_pathint.numerics.arrays import as_times, count, fraction
+from torch_pathint.numerics.arrays import count, fraction
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.matrices import diagonal, mv, root
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.numerics.quadrature import normal_rule
@@ -36,6 +37,7 @@ class Prediction:
     observed: "Prediction | None" = None
 
 
+@autograd_available()
 def predict(
     problem: Problem,
     times: Any,
@@ -57,9 +59,7 @@ def predict(
     >>> float(found.mean), round(float(found.std) ** 2, 3)
     (0.5, 2.5)
     """
-    if (clock := getattr(problem.observations, "clock", None)) and clock.reads(times):
-        times = clock(times)
-    times, (t0, tf), seed = as_times("times", times), Model(problem).t_span, resolve_seed(seed)
+    (t0, tf), times, seed = Model(problem).t_span, problem.read_times(times), resolve_seed(seed)
     tail, draws = (1 - fraction("level", level)) / 2, count("draws", draws, least=2)
     if (times > tf).any():
         if problem.potential or problem.terminal or problem.event:
@@ -88,6 +88,7 @@ def predict(
     return summary(post.mean, post.std, paths, observed)
 
 
+@autograd_available()
 def residuals(problem: Problem, method: Method | None = None, **options: Any) -> Tensor:
     """(y - its mean) / its sd, given the observations at earlier times, in the rows of `values`.
 

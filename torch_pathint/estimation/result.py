@@ -11,6 +11,7 @@ from torch_pathint.estimation.joint import JointSample, sample_jointly
 from torch_pathint.estimation.objective import Objective
 from torch_pathint.estimation.search import Search
 from torch_pathint.numerics.arrays import fraction
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.posterior import Method
 
 
@@ -67,6 +68,7 @@ class Fit:
     def reliable(self) -> bool:
         return self.trouble is None
 
+    @autograd_available()
     def interval(self, level: float = 0.95) -> dict[str, tuple[Tensor, Tensor]]:
         """Wald's intervals, taken on the log scale for a positive parameter."""
         search, parameters = self._search, self._judge.parameters
@@ -79,6 +81,7 @@ class Fit:
         )
         return {name: (low[name], high[name]) for name in low}
 
+    @autograd_available()
     def sample(
         self,
         draws: int = 250,

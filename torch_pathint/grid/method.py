@@ -138,7 +138,7 @@ class Grid(Method):
             raise UnsupportedProblemError(
                 "`Grid` cannot place the wall or jump in `potential`. Use `Particles()`"
             )
-        if model.start.law is not None and model.start.law.support.is_discrete:  # type: ignore
+        if not model.start.dense:
             raise UnsupportedProblemError(
                 "`Grid` needs a `start` with a density. Use `Particles()`"
             )

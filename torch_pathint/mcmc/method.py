@@ -78,7 +78,7 @@ class PathMCMC(Method):
     def run(self, model: Model, settings: Settings) -> Posterior:
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`PathMCMC` samples the Euler chain; leave out `scheme`")
-        if model.start.law is not None and model.start.law.support.is_discrete:  # type: ignore
+        if not model.start.dense:
             raise UnsupportedProblemError(
                 "`PathMCMC` needs a `start` with a density. Use `Particles()`"
             )

@@ -8,11 +8,12 @@ from torch import Tensor, distributions, nn
 from torch.nn.functional import pad
 
 from torch_pathint.model.model import Model
-from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite
+from torch_pathint.numerics.derivatives import autograd_available
 
 
+@autograd_available()
 def coloured_noise(problem: Problem, correlation_time: Any) -> Problem:
     """The problem with dW replaced by eta dt, where E eta(t) eta(s) = exp(-|t - s| / tau) / 2 tau.
 
@@ -39,6 +40,7 @@ def coloured_noise(problem: Problem, correlation_time: Any) -> Problem:
     return _widened(model, drift, noise, (2 * tau).rsqrt().expand(m))
 
 
+@autograd_available()
 def memory_kernel(
     problem: Problem, weights: Any, rates: Any, signal: Callable[..., Tensor] | None = None
 ) -> Problem:
@@ -98,7 +100,7 @@ def _widened(model: Model, drift: Any, noise: Any, spread: Tensor) -> Problem:
     if model.period is not None or start.law is not None or isinstance(problem.start, nn.Module):
         raise ValueError("This needs continuous time, and a fixed or Gaussian `start`")
 
-    _require_values(start=start.mean, start_std=problem.start_std)
+    _require_values(start=problem.start, start_std=problem.start_std)
 
     def narrowed(function: Any, place: int) -> Any:
         """The function, reading only x from the argument in that place."""
@@ -117,10 +119,7 @@ def _widened(model: Model, drift: Any, noise: Any, spread: Tensor) -> Problem:
         functions = {"operator": narrowed(seen.operator or (lambda t, x: x), 1)}
         if seen.log_likelihood is not None:
             functions = {"log_likelihood": narrowed(seen.log_likelihood, 1)}
-        changes["observations"] = Observations(
-            seen.times, seen.values, std=seen.std, cov=seen.cov, **functions
-        )
-        changes["observations"].clock = seen.clock
+        changes["observations"] = seen.through(**functions)
     if problem.event is not None:
         changes["event"] = type(problem.event)(narrowed(problem.event.g, 0))
     if model.bounds is not None:

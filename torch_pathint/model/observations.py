@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_pathint.numerics.arrays import as_tensor, as_times, attach, compact
+from torch_pathint.model.labels import cov_by_label, labelled, std_by_label, times_by_label
+from torch_pathint.numerics.arrays import (
+    as_tensor,
+    as_times,
+    attach,
+    compact,
+    needing_gradient,
+    snapshot,
+)
 from torch_pathint.numerics.matrices import semidefinite
 
 
@@ -22,7 +30,9 @@ class Observations(nn.Module):
         log_likelihood: `(t, x, y) -> (...)`, in place of the Gaussian; `y` is `(*batch, p)`.
             If it returns one term per component, `(..., p)`, single components may be missing.
 
-    Lists, NumPy arrays and pandas objects are accepted.
+    Lists, NumPy arrays and pandas objects are accepted, and the last are matched by label. The
+    data are copied. A `Parameter`, a tensor that requires a gradient, and a single error for all
+    observations stay the caller's own, and are read afresh by each call.
 
     >>> Observations([0.5, 1.2], [-0.8, 0.4], std=0.2)
     Observations(times=2, batch=(), components=1)
@@ -46,10 +56,15 @@ class Observations(nn.Module):
         log_likelihood: Callable[..., Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.times = as_times("times", times)
-        attach(self, "values", torch.atleast_1d(as_tensor("values", values)))
-        attach(self, "std", None if std is None else as_tensor("std", std))
-        attach(self, "cov", None if cov is None else as_tensor("cov", cov))
+        rows = [data.index for data in (values, times) if labelled(data)][:1]
+        self.times = as_times("times", times_by_label(times, values))
+        self.fixed = needing_gradient(times)  # no gradient can reach these
+        attach(self, "values", _kept(torch.atleast_1d(as_tensor("values", values))))
+        std, cov = std_by_label(std, values, *rows), cov_by_label(cov, values)
+        for name, given in (("std", std), ("cov", cov)):
+            error = None if given is None else as_tensor(name, given)
+            attach(self, name, None if error is None else _kept(error, len(self.times)))
+        self.one_column = labelled(values) and values.shape[1:] == (1,)
         for name, function in (("operator", operator), ("log_likelihood", log_likelihood)):
             if function is not None and not callable(function):
                 raise TypeError(f"`{name}` must be a function, such as `lambda t, x: x[..., :1]`")
@@ -84,11 +99,12 @@ class Observations(nn.Module):
         """The observations in a pandas `DataFrame` or `Series`.
 
         Args:
-            time: the column of times; None is the index.
+            time: the column or index level of the times; None is the index.
             values: a column or a list of them; None is all that are not used otherwise.
             unit: for dates or durations, the length of one unit of `t`, such as "1D" or "15min".
             origin: the date of t = 0; None is the earliest. `clock` converts other dates.
-            errors: as for the constructor. `std` may also name a column, or one for each value.
+            errors: as for the constructor. `std` may also name a column, or be a list or a
+                dictionary with a name or a number for each value.
 
         >>> import pandas as pd
         >>> series = pd.Series([1.0, 2.0], pd.to_datetime(["2020-01-01", "2020-01-15"]))
@@ -117,7 +133,8 @@ class Observations(nn.Module):
         seen = ~self.table.isnan()
         complete = bool(seen.all())
         if self.std is not None:
-            std = _broadcast("std", self.std.to(seen.device), self.values.shape)
+            std = self.std[:, None] if self.one_column and self.std.ndim == 1 else self.std
+            std = _broadcast("std", std.to(seen.device), self.values.shape)
             std = std[:, None] if std.ndim == 1 else std
             std = std if complete else torch.where(seen, std, 1)
             if not (compact(std).isfinite() & (compact(std) >= 0)).all():
@@ -136,18 +153,42 @@ class Observations(nn.Module):
             raise ValueError("`cov` must be finite, symmetric and positive semidefinite")
         return cov
 
-    def between(self, low: float, high: float) -> "Observations":
-        """The observations made at times with low < t <= high."""
+    def between(self, low: Any, high: Any) -> "Observations":
+        """The observations made at times with low < t <= high. With a `clock`, dates will do."""
+        low, high = (float(self.timed(edge)) for edge in (low, high))
         kept, noise = (self.times > low) & (self.times <= high), self.noise()
         given: dict[str, Any] = (
             {} if noise is None else {"cov" if self.std is None else "std": noise[kept]}
         )
         functions = {"operator": self.operator, "log_likelihood": self.log_likelihood}
-        return Observations(self.times[kept], self.table[kept], **given, **functions)
+        part = Observations(self.times[kept], self.table[kept], **given, **functions)
+        part.clock, part.fixed = self.clock, self.fixed
+        return part
+
+    def through(self, **functions: Any) -> "Observations":
+        """The same data, with another `operator` or `log_likelihood`."""
+        values = self.values
+        if self.one_column and self.std is not None and self.std.ndim == 1:
+            values = values[:, 0]
+        other = Observations(self.times, values, std=self.std, cov=self.cov, **functions)
+        other.clock, other.fixed = self.clock, self.fixed
+        return other
+
+    def timed(self, times: Any) -> Any:
+        """Dates as values of `t`, if there is a `clock`; anything else as it is."""
+        return self.clock(times) if self.clock and self.clock.reads(times) else times
 
     def extra_repr(self) -> str:
         count, *batch, p = self.table.shape
         return f"times={count}, batch={tuple(batch)}, components={p}"
+
+
+def _kept(data: Tensor, rows: int | None = None) -> Tensor:
+    """A copy, unless this is a parameter or, given the number of `rows`, one error for them all."""
+    shared = rows is not None and (data.ndim == 0 or data.numel() == 1 < rows)
+    return (
+        data if shared or data.requires_grad or isinstance(data, nn.Parameter) else snapshot(data)
+    )
 
 
 def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -3,13 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torch_pathint.model.adapters import StepDrift, TorchsdeDiffusion, TorchsdeDrift
 from torch_pathint.model.events import Event
+from torch_pathint.model.laws import converted
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.start import Start
 from torch_pathint.numerics.arrays import (
@@ -18,13 +19,39 @@ from torch_pathint.numerics.arrays import (
     as_times,
     attach,
     in_own_dtype,
+    needing_gradient,
     positive,
+    snapshot,
 )
 
 Function = Callable[..., Tensor]
+Kind = TypeVar("Kind", bound="Statement")
 
 
-class Problem(nn.Module):
+class Statement(nn.Module):
+    """What a `Problem` and a `ControlProblem` share.
+
+    Attributes:
+        fixed: by argument, the tensors that require a gradient but were read as plain numbers.
+    """
+
+    start: Any
+    fixed: dict[str, list[Tensor]]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to`, `double` and the like, which also reach a distribution."""
+        if isinstance(self.start, Distribution) and not isinstance(self.start, nn.Module):
+            self.start = converted(self.start, fn, {})
+        return super()._apply(fn, recurse)
+
+    def _replaced(self, kind: type[Kind], changes: dict[str, Any]) -> Kind:
+        names = inspect.signature(kind.__init__).parameters.keys() - {"self"}
+        copy = kind(**{name: getattr(self, name) for name in names} | changes)
+        copy.fixed |= {k: v for k, v in self.fixed.items() if k.split(".")[0] not in changes}
+        return copy
+
+
+class Problem(Statement):
     """An Ito SDE whose paths are weighted by annihilation, a terminal cost and observations.
 
         dx = drift(t, x) dt + diffusion(t, x) dW,    x(t0) ~ start
@@ -91,6 +118,9 @@ class Problem(nn.Module):
             raise TypeError("`event` must be `EndIn(g)` or `Reach(g)`")
         self.observations, self.event = observations, event
         self.t_span = _span(t_span)
+        given = {"t_span": t_span, "period": period}
+        given["observations.times"] = observations and observations.fixed
+        self.fixed = {name: found for name in given if (found := needing_gradient(given[name]))}
         self.bounds = None if bounds is None else as_bounds("bounds", bounds)
         self.period = None if period is None else positive("period", period)
         constant = not callable(diffusion)
@@ -100,6 +130,11 @@ class Problem(nn.Module):
         Start(self.start, self.start_std)
         if observations is not None:
             self.within_span("observations", observations.times)
+
+    def read_times(self, times: Any) -> Tensor:
+        """Output times as values of `t`. They may be dates if the observations had them."""
+        seen = self.observations
+        return as_times("times", times if seen is None else seen.timed(times), self.t_span[0])
 
     def within_span(self, name: str, times: Tensor) -> Tensor:
         """The times, with any that rounding has left just outside the span moved onto its ends."""
@@ -115,8 +150,7 @@ class Problem(nn.Module):
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with some arguments changed. It shares parameters with this problem."""
-        names = inspect.signature(Problem.__init__).parameters.keys() - {"self"}
-        return Problem(**{name: getattr(self, name) for name in names} | changes)
+        return self._replaced(Problem, changes)
 
     @classmethod
     def from_step(
@@ -131,8 +165,7 @@ class Problem(nn.Module):
         """
         if not callable(step):
             raise TypeError("`step` must be a function: `lambda t, x: ...`")
-        dt = positive("dt", dt)
-        return cls(StepDrift(step, dt), diffusion, start, t_span, period=dt, **rest)
+        return cls(StepDrift(step, positive("dt", dt)), diffusion, start, t_span, period=dt, **rest)
 
     @classmethod
     def from_torchsde(cls, sde: Any, start: Any, t_span: Any, **rest: Any) -> "Problem":
@@ -168,4 +201,5 @@ def as_bounds(name: str, bounds: Any) -> tuple[Tensor, Tensor]:
     high = as_tensor(name, math.inf if bounds[1] is None else bounds[1])
     if not (low.cpu() < high.cpu()).all():
         raise ValueError(f"`{name}` must have low < high; write an open side as an infinity")
+    low, high = (snapshot(edge) if edge.is_inference() else edge for edge in (low, high))
     return low, high

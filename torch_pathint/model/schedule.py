@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.term import Probe, Term
-from torch_pathint.numerics.arrays import as_times, check_size, positive
+from torch_pathint.numerics.arrays import check_size, positive
 from torch_pathint.numerics.timegrid import MAX_STEPS, TimeGrid
 
 
@@ -23,7 +23,9 @@ class Schedule:
         self._edges = [t for term in moving for t in term.traits.breaks if t0 < t < tf]
         self.breaks = torch.tensor(self._edges if self.period is None else [], dtype=torch.float64)
         self.observed = self.breaks[:0]
-        self.outputs = None if outputs is None else self.placed("times", as_times("times", outputs))
+        self.outputs = (
+            None if outputs is None else self.placed("times", problem.read_times(outputs))
+        )
         if self.outputs is not None and len(self.outputs) == 0:
             raise ValueError("`times` is empty; give at least one time, or None")
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_pathint.model.labels import times_by_label
 from torch_pathint.numerics.arrays import as_finite, as_times, attach, one_of
 
 
@@ -29,7 +30,7 @@ class Signal(nn.Module):
     def __init__(self, times: Any, values: Any, *, interpolation: str = "previous") -> None:
         super().__init__()
         one_of("interpolation", interpolation, ("previous", "linear"))
-        times, order = as_times("times", times).sort()
+        times, order = as_times("times", times_by_label(times, values)).sort()
         table = as_finite("values", values)
         if table is not values:
             table = table.to(torch.get_default_dtype())

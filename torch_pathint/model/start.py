@@ -1,11 +1,14 @@
 """The law of the initial state."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, distributions
 
+from torch_pathint.model.laws import frozen, support, supported
+from torch_pathint.numerics.arrays import snapshot
 from torch_pathint.numerics.matrices import diagonal, log_det, mv, root
 from torch_pathint.numerics.noise import generator, global_seed
 
@@ -14,32 +17,34 @@ class Start:
     """A point, a Gaussian, or any other distribution.
 
     `mean` is `(*batch, d)`, and `std` or `correlated` gives the spread. If the start is not
-    Gaussian, `law` holds it, and those describe a Gaussian of about its place and size.
+    Gaussian, `law` holds it, and those describe a Gaussian of about its place and size. All are
+    differentiable copies, which a later change to the user's tensors leaves as they are.
     """
 
     def __init__(self, start: Any, std: Tensor | None) -> None:
         self.law: distributions.Distribution | None = None
         self.correlated: Tensor | None = None
         self.std = std
+        self.dense = True  # whether `log_density` is a density in x, and can be trusted everywhere
         if isinstance(start, Tensor):
-            self.mean = start
+            self.mean = snapshot(start)
         elif std is not None:
             raise ValueError("`start_std` goes with a tensor `start`; a distribution has its own")
         else:
             self._read(start() if callable(start) else start)
-        if self.mean.dtype not in (torch.float32, torch.float64) or self.mean.numel() == 0:
-            raise ValueError("`start` must be float32 or float64, and not empty")
+        _check(self.mean)
         if std is not None:
             if (std < 0).any() or (std.ndim and std.shape[-1] not in (1, self.mean.shape[-1])):
                 raise ValueError(
                     f"`start_std` must not be negative, and must broadcast against `start`'s "
                     f"shape {tuple(self.mean.shape)}; for correlations, use a MultivariateNormal"
                 )
-            self.mean, self.std = torch.broadcast_tensors(self.mean, std.to(self.mean))
+            self.mean, self.std = torch.broadcast_tensors(self.mean, snapshot(std).to(self.mean))
 
     def _read(self, law: Any) -> None:
         if not isinstance(law, distributions.Distribution):
             raise TypeError("A callable `start` must return a torch Distribution")
+        law = frozen(law)
         base = law.base_dist if isinstance(law, distributions.Independent) else law
         if isinstance(base, distributions.Normal):
             self.mean, self.std = torch.atleast_1d(base.loc), torch.atleast_1d(base.scale)
@@ -50,10 +55,23 @@ class Start:
             with global_seed(0, torch.device("cpu")):
                 device = law.sample().device
             with global_seed(0, device):
-                draws = law.sample(torch.Size([255]))
+                draws = _check(law.sample(torch.Size([255])))
             draws = draws[:, None] if draws.ndim == 1 else draws
             self.mean = draws.median(0).values  # a mean may not exist, or lie outside the support
             self.std = (draws - self.mean).abs().mean(0)
+            stated = support(law)
+            self.dense = self._seems_dense(draws) if stated is None else not stated.is_discrete
+
+    def _seems_dense(self, draws: Tensor) -> bool:
+        """Whether draws are not whole numbers, and `log_prob` falls off where they stop."""
+        assert self.std is not None
+        edges = draws.amin(0) - self.std, draws.amax(0) + self.std
+        d = draws.shape[-1]
+        axes = torch.eye(d, dtype=torch.bool, device=draws.device)
+        axes = axes.view(d, *[1] * (draws.ndim - 2), d)
+        beyond = torch.cat([torch.where(axes, edge, self.mean) for edge in edges])
+        usual = self.log_density(draws).median(0).values
+        return bool((draws % 1).any() and (self.log_density(beyond) < usual).all())
 
     @property
     def random(self) -> bool:
@@ -81,10 +99,13 @@ class Start:
 
     def log_density(self, x: Tensor) -> Tensor:
         """The log-density of `law`, which is -inf outside its support."""
-        assert self.law is not None and self.law.support is not None
-        inside = self._event_sum(~self.law.support.check(self._event(x)), x) == 0
-        x = torch.where(inside[..., None], x, self.mean)
-        return torch.where(inside, self._log_prob(x.to(self.mean.dtype)).to(x.dtype), -torch.inf)
+        assert self.law is not None
+        own = x.to(self.mean.dtype)
+        with torch.no_grad():
+            inside = self._event_sum(~supported(self.law, self._event(own)), x) == 0
+            inside &= self._log_prob(torch.where(inside[..., None], own, self.mean)) > -torch.inf
+        own = torch.where(inside[..., None], own, self.mean)
+        return torch.where(inside, self._log_prob(own).to(x.dtype), -torch.inf)
 
     def _event(self, x: Tensor) -> Tensor:
         assert self.law is not None
@@ -107,11 +128,10 @@ class Start:
         """States `(n, *batch, d)` and their log-weights. `steer` may tilt a Gaussian's noise."""
         log_weights = self.mean.new_zeros(shape[:-1])
         if self.law is not None:
-            law = self.law.expand(torch.Size(shape[: len(shape) - len(self.law.event_shape)]))
             with global_seed(seed, self.mean.device):
-                if law.has_rsample:
-                    return law.rsample(), log_weights
-                x = law.sample()
+                x = self._draw(self.law.rsample if self.law.has_rsample else self.law.sample, shape)
+            if self.law.has_rsample:
+                return x, log_weights
             score = self._log_prob(x)
             return x, score - score.detach()
         if not self.random:
@@ -122,6 +142,20 @@ class Start:
             log_weights = log_weights + log_ratio
         spread = mv(root(self.cov).to(xi.dtype), xi) if self.std is None else self.std * xi
         return self.mean + spread, log_weights
+
+    def _draw(self, draw: Callable[[torch.Size], Tensor], shape: tuple[int, ...]) -> Tensor:
+        """Independent draws along every axis that the law lacks; not every law has `expand`."""
+        own = (1,) * (len(shape) - self.mean.ndim) + self.mean.shape
+        copies = [wanted // has for wanted, has in zip(shape, own, strict=True)]
+        x = draw(torch.Size([math.prod(copies)])).reshape(*copies, *own)
+        pairs = [axis + side for axis in range(len(own)) for side in (0, len(own))]
+        return x.permute(pairs).reshape(shape)
+
+
+def _check(states: Tensor) -> Tensor:
+    if states.dtype not in (torch.float32, torch.float64) or states.numel() == 0:
+        raise ValueError("`start` must be float32 or float64, and not empty")
+    return states
 
 
 class Cloud(Start):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_pathint.numerics.arrays import as_finite, attach, count
 
 
+@torch.inference_mode(False)
 def coefficient(module: nn.Module, name: str, value: Any) -> None:
     """Store numbers as a new parameter, and a tensor that already has a gradient as it is."""
     tensor = as_finite(name, value)
@@ -19,6 +20,7 @@ def coefficient(module: nn.Module, name: str, value: Any) -> None:
 class MLP(nn.Module):
     """A smooth network of `x` and, if `t_span` is given, of time scaled to run from -1 to 1."""
 
+    @torch.inference_mode(False)
     def __init__(
         self, dim: int, outputs: int, hidden: Sequence[int], t_span: tuple[float, float] | None
     ) -> None:

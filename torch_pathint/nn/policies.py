@@ -34,6 +34,7 @@ class LinearPolicy(nn.Module):
     size: Tensor
     calibrated: Tensor
 
+    @torch.inference_mode(False)
     def __init__(self, dim: int, controls: int, t_span: tuple[float, float]) -> None:
         super().__init__()
         dim, controls = count("dim", dim), count("controls", controls)
@@ -88,6 +89,7 @@ class NeuralPolicy(LinearPolicy):
 
     chebyshev: Tensor
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         dim: int,

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,56 @@ import torch
 from torch import Tensor, nn
 
 MAX_NUMBERS = 2**31
+_FLOATS = {  # the narrow ones, coarsest first, each with its name in NumPy
+    torch.bfloat16: None,
+    torch.float16: np.dtype("float16"),
+    torch.float32: np.dtype("float32"),
+}
+_ROUNDING = 0.02  # the share of the usual gap between times that their rounding may reach
 
 
 def as_tensor(name: str, data: Any) -> Tensor:
     """A tensor as it is; numbers, lists, NumPy and pandas as float64, with NaN for gaps."""
     if isinstance(data, Tensor):
+        if data.is_complex():
+            raise TypeError(f"`{name}` must be an array of real numbers: got {data.dtype}")
         return data if data.is_floating_point() else data.double()
-    if isinstance(data, list | tuple) and _holds_tensor(data):
-        return torch.stack([as_tensor(name, item) for item in data])
+    if (held := next((x for x in _leaves(data) if isinstance(x, Tensor)), None)) is not None:
+        return torch.stack([as_tensor(name, item).to(held.device) for item in data])
     try:
         array = np.ma.asarray(data)
         if array.dtype.kind in "mMc":
-            raise TypeError(f"got {array.dtype}; convert dates to a count of days or seconds")
+            advice = "; convert dates to a count of days or seconds" * (array.dtype.kind != "c")
+            raise TypeError(f"got {array.dtype}{advice}")
         if array.dtype == object and hasattr(data, "isna"):
             array = np.ma.array(np.where(data.isna(), np.nan, array))
-        return torch.from_numpy(np.ma.filled(array.astype(np.float64, order="C"), np.nan))
+        tensor = torch.from_numpy(np.ma.filled(array.astype(np.float64, order="C"), np.nan))
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be an array of real numbers: {error}") from None
+    device = torch.get_default_device()
+    return tensor if device.type == "meta" else tensor.to(device)  # "meta" would lose the numbers
 
 
-def _holds_tensor(data: Any) -> bool:
+def _leaves(data: Any) -> Iterator[Any]:
+    """The numbers and arrays in nested lists."""
     if isinstance(data, list | tuple):
-        return any(_holds_tensor(item) for item in data)
-    return isinstance(data, Tensor)
+        for item in data:
+            yield from _leaves(item)
+    else:
+        yield data
+
+
+def needing_gradient(data: Any) -> list[Tensor]:
+    """The tensors that require a gradient, in a tensor or in nested lists."""
+    return [leaf for leaf in _leaves(data) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that passes gradients on, and that autograd can use wherever the original was made."""
+    with torch.inference_mode(False), torch.enable_grad():
+        if 0 in tensor.stride() and not tensor.requires_grad:
+            return compact(tensor).clone().expand(tensor.shape)
+        return tensor.clone()
 
 
 def as_finite(name: str, data: Any) -> Tensor:
@@ -50,12 +78,47 @@ def in_own_dtype(name: str, data: Any) -> Tensor:
     return tensor if "float" in dtype else tensor.to(torch.get_default_dtype())
 
 
-def as_times(name: str, data: Any) -> Tensor:
-    """A float64 vector on the CPU, whatever the model's dtype and device."""
-    times = torch.atleast_1d(as_finite(name, data)).detach().to("cpu", torch.float64)
+def as_times(name: str, data: Any, since: float | None = None) -> Tensor:
+    """A new float64 vector on the CPU, whatever the model's dtype and device.
+
+    Times that rounding has spoilt are refused. `since` is the time that they follow, if known.
+    """
+    times = snapshot(torch.atleast_1d(as_finite(name, data)).detach().to("cpu", torch.float64))
     if times.ndim != 1:
         raise ValueError(f"`{name}` must have one axis, but has shape {tuple(times.shape)}")
+    arrays = [x for x in _leaves(data) if type(x) not in (int, float, range)]
+    dtypes = {x.dtype if isinstance(x, Tensor) else np.asarray(x).dtype for x in arrays}
+    floats: list[Any] = [torch.finfo(kind) for kind in _FLOATS if {kind, _FLOATS[kind]} & dtypes]
+    if floats and len(times):
+        _check_rounding(name, times.numpy(), floats[0], since)
+    if (times.abs() >= 2**53).any():
+        given = _leaves([x.tolist() if hasattr(x, "tolist") else x for x in _leaves(data)])
+        lost = [t for t in given if isinstance(t, int) and float(t) != t]
+        if lost:
+            raise ValueError(
+                f"`{name}` has {lost[0]}, which rounding to float64 would change. Subtract the "
+                "first time while they are integers, or use a longer unit"
+            )
     return times
+
+
+def _check_rounding(name: str, times: np.ndarray, kind: torch.finfo, since: float | None) -> None:
+    """Refuse times whose dtype is too coarse for their gaps, or for a clock's whole ticks."""
+    distinct = np.unique(times)
+    if len(distinct) == 1 and since is not None and abs(times[0] - since) > kind.eps * abs(since):
+        distinct = np.sort([times[0], since])
+    spacing = np.ldexp(kind.eps, np.frexp(distinct)[1] - 1) * (distinct != 0)
+    if spacing.max() < 1 and not (times % 1).any():
+        return
+    shares = spacing[1:] / np.diff(distinct) if len(distinct) > 1 else spacing
+    stamps = spacing.min() > 1 and np.ptp(distinct) < np.abs(distinct).min()
+    # Up to half of the gaps may lie between two roundings of one time.
+    if stamps or np.quantile(shares, 1 / 3, method="lower") > _ROUNDING:
+        raise ValueError(
+            f"`{name}` is {kind.dtype}, whose rounding near {np.abs(times).max():.6g} is to "
+            f"multiples of {spacing.max():.3g}: too coarse for these times. Make them float64 or "
+            "integers from the outset, or count them from a nearer origin"
+        )
 
 
 def compact(tensor: Tensor) -> Tensor:

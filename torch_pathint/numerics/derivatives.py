@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torch_pathint.numerics.host import needed_modes
 from torch_pathint.numerics.matrices import eye
 
 _BATCHED_NUMBERS = 2**17  # in the rows of a Jacobian that share one pass, to spare its overhead
@@ -20,10 +21,17 @@ _BATCHED_NUMBERS = 2**17  # in the rows of a Jacobian that share one pass, to sp
 
 @contextlib.contextmanager
 def autograd_available() -> Iterator[None]:
-    """Turn inference mode, in which every derivative would silently be zero, into `no_grad`."""
+    """What every public call runs in, so that the host's settings change no answer.
+
+    Inference mode, in which every derivative would silently be zero, becomes `no_grad`. A default
+    device applies to the user's tensors alone.
+    """
     enabled = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
-        yield
+    with contextlib.ExitStack() as stack:
+        for mode in needed_modes():
+            stack.enter_context(mode)
+        with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+            yield
 
 
 def variable(x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,6 +17,16 @@ from torch.utils._pytree import tree_map_only
 from torch_pathint.numerics.noise import derive_seed
 
 T = TypeVar("T")
+_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _group(tensor: Tensor | None = None) -> Any:
+    """The group that carries a tensor, or objects. NCCL alone cannot carry what is on the CPU."""
+    if (tensor is not None and not tensor.is_cpu) or "cpu:" in dist.get_backend_config():
+        return None
+    if dist.group.WORLD not in _cpu_groups:
+        _cpu_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _cpu_groups[dist.group.WORLD]
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Processes:
         if self.size == 1:
             return [value]
         found: list[Any] = [None] * self.size
-        dist.all_gather_object(found, tree_map_only(Tensor, lambda t: t.cpu(), value))
+        dist.all_gather_object(found, tree_map_only(Tensor, lambda t: t.cpu(), value), _group())
         return found
 
     def from_first(self, make: Callable[[], T]) -> T:
@@ -64,13 +75,14 @@ class Processes:
         found = value.new_empty(self.size, *value.shape)
         if self.size == 1:
             return found.copy_(value.detach())
-        dist.all_gather(list(found), value.detach().contiguous())
+        dist.all_gather(list(found), value.detach().contiguous(), _group(value))
         return found
 
     def average(self, values: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes."""
         if self.size > 1:
-            dist.all_reduce(flat := torch.cat([value.flatten() for value in values]))
+            flat = torch.cat([value.flatten() for value in values])
+            dist.all_reduce(flat, group=_group(flat))
             for value, part in zip(values, flat.split([v.numel() for v in values]), strict=True):
                 value.copy_(part.view_as(value) / self.size)
 
@@ -95,7 +107,7 @@ class Processes:
             yield
         except Exception as error:
             failure = error
-        dist.all_reduce(failures := torch.tensor(int(failure is not None)))
+        dist.all_reduce(failures := torch.tensor(int(failure is not None)), group=_group())
         if failures:
             rank, first = next(pair for pair in enumerate(self.collect(failure)) if pair[1])
             raise failure if rank == self.rank else first  # type: ignore[misc]

@@ -101,7 +101,7 @@ def _pulled(
 
 @contextlib.contextmanager
 def _isolated(tensor: Tensor) -> Iterator[None]:
-    """Hide a gradient from the tensor's hooks and its own sources, which will see the total."""
+    """Hide a gradient from the tensor's hooks, `grad` and sources, which will see the total."""
 
     def without(pulls: Any) -> tuple[Tensor | None, ...]:
         return tuple(None if k == tensor.output_nr else pull for k, pull in enumerate(pulls))
@@ -110,6 +110,8 @@ def _isolated(tensor: Tensor) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(hooks.update, dict(hooks))
         hooks.clear()
+        if tensor.retains_grad:
+            stack.callback(setattr, tensor, "grad", tensor.grad)
         if tensor.grad_fn is not None:
             stack.enter_context(tensor.grad_fn.register_prehook(without))
         yield

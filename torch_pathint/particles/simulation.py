@@ -12,6 +12,7 @@ from torch_pathint.chain import Chain
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import check_size, count
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.numerics.processes import Processes
 from torch_pathint.particles.rollout import Rollout
@@ -29,6 +30,7 @@ class Simulation:
     compiled: bool  # whether the steps ran compiled
 
 
+@autograd_available()
 def simulate(
     problem: Problem,
     n: int,
