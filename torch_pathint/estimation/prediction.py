@@ -66,7 +66,8 @@ def predict(
             raise UnsupportedProblemError(
                 "A `potential`, `terminal` or `event` depends on the end time. Widen `t_span`"
             )
-        problem = problem.replace(t_span=(t0, float(times.max())))
+        problem, fixed = problem.replace(t_span=(t0, float(times.max()))), problem.fixed
+        problem.fixed |= fixed
     post = solve(problem, method, times=times, seed=seed, **options)
     paths, seen = post.sample(draws, derive_seed(seed, 1)), post.smoothed.model.likelihood
 

@@ -63,8 +63,10 @@ class Clock:
         kinds = str, datetime.date, datetime.timedelta, pd.Period, np.datetime64, np.timedelta64
         return isinstance(first, kinds)
 
-    def dates(self, times: Any) -> pd.Index:
-        """The inverse, for a list of times."""
+    def dates(self, times: Any) -> Any:
+        """The inverse, for a time or a list of them."""
+        if np.ndim(times) == 0:
+            return self.dates([float(times)])[0]
         passed = pd.Index(np.asarray(times, float)) * self.unit
         if not self.calendar:
             return self.origin + passed
@@ -101,8 +103,8 @@ def _date(name: str, value: Any, zone: Any) -> pd.Timestamp:
     value = str(value) if isinstance(value, str) else value
     if isinstance(value, str) and not _PLAIN_DATE.match(value):
         raise ValueError(
-            f"`{name}` has {value!r}, a form in which day and month are ambiguous. Write "
-            'year-month-day, as in "2021-04-13", or convert with `pd.to_datetime(..., format=...)`'
+            f"`{name}` has {value!r}, which is no date, or one whose day and month are ambiguous. "
+            'Write year-month-day, as in "2021-04-13", or use `pd.to_datetime(..., format=...)`'
         )
     if not isinstance(value, str | datetime.date | np.datetime64 | pd.Period):
         raise TypeError(f'`{name}` must be a date, such as "2021-01-01", not {value!r}')

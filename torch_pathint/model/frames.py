@@ -5,15 +5,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
 from torch_pathint.model.clock import Clock
-from torch_pathint.model.labels import std_by_label
+from torch_pathint.model.labels import labelled, std_by_label
 from torch_pathint.numerics.arrays import as_tensor
 
+_NAME = str | tuple  # of a column of errors, where a number is an error itself
 _TIME_NAME = re.compile(r"t|(?i:(time|date|datetime|timestamp|year|month|week|day|hour)s?)")
-_ID_NAME = re.compile(r"(?i:(.*[ _])?id|subject|unnamed: \d+)")
+_ID_NAME = re.compile(r".*[a-z](Id|ID)|(?i:(.*[ _.])?id|subject|patient|group|series|unnamed: \d+)")
 _DATE_TEXT = r"\s*\d{1,4}[-/. ](\d{1,2}|[A-Za-z]{3,})[-/. ]\d{1,4}"
 _DATE_KINDS = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
 
@@ -23,9 +25,8 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
     frame = pd.DataFrame(frame)
     if frame.empty:
         raise ValueError(f"The frame is empty: it has shape {frame.shape}")
-    parts = list(std.values()) if isinstance(std, Mapping) else std
-    parts = parts if isinstance(parts, list | tuple) else [parts]
-    named = [part for part in parts if isinstance(part, str)]
+    parts = list(std.values()) if isinstance(std, Mapping) else _listed(frame, std, (list, tuple))
+    named = [part for part in parts if isinstance(part, _NAME)]
     errors = {name: _numbers(frame, name) for name in named}
     names = _value_names(frame, values, [time, *named])
     stamps = _stamps(frame, time, [] if values is None else [*names, *named])
@@ -34,7 +35,8 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
     table = pd.concat([_numbers(frame, name) for name in names], axis=1)
     if errors or isinstance(std, Mapping):
         std = _errors(std if isinstance(std, Mapping) else parts, errors, names, len(frame))
-    std = std_by_label(std, table, table.index, stamps)
+    if labelled(std):
+        std = as_tensor("std", std_by_label(std, table, table.index, stamps))
     if stamps.hasnans:
         blank = stamps.isna()
         if blank.all() or table[blank].notna().any(axis=None):
@@ -44,6 +46,7 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
             )
         table.loc[blank], stamps = float("nan"), stamps.fillna(stamps[~blank][0])
     stamps = stamps.to_timestamp() if isinstance(stamps, pd.PeriodIndex) else stamps
+    stamps = pd.to_datetime(stamps) if stamps.inferred_type == "date" else stamps
     if isinstance(stamps, pd.DatetimeIndex | pd.TimedeltaIndex):
         clock = Clock.of(stamps, unit, origin)
         return clock(stamps), table, std, clock
@@ -55,6 +58,13 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
     if unit is not None or origin is not None:
         raise ValueError("`unit` and `origin` are for dates, but the times are numbers")
     return stamps, table, std, None
+
+
+def _listed(frame: pd.DataFrame, given: Any, kinds: Any) -> list[Any]:
+    """One entry or several, as a list. A tuple may be one name with several levels."""
+    one_name = isinstance(given, tuple) and frame.columns.nlevels == len(given) > 1
+    one_name = one_name and not any(isinstance(part, tuple) for part in given)
+    return list(given) if isinstance(given, kinds) and not one_name else [given]
 
 
 def _column(frame: pd.DataFrame, name: Any) -> pd.Series:
@@ -92,10 +102,8 @@ def _numbers(frame: pd.DataFrame, name: Any) -> pd.Series:
 def _value_names(frame: pd.DataFrame, values: Any, used: list[Any]) -> list[Any]:
     if values is None:
         names = [name for name in frame.columns if name not in used]
-    elif isinstance(values, tuple) and values in frame.columns.tolist():
-        names = [values]
     else:
-        names = list(values) if pd.api.types.is_list_like(values, allow_sets=False) else [values]
+        names = _listed(frame, values, (list, tuple, range, pd.Index, np.ndarray))
     if not names:
         raise ValueError(f"No column is left for `values` among {frame.columns.tolist()}")
     return names
@@ -119,10 +127,9 @@ def _stamps(frame: pd.DataFrame, time: Any, data: list[Any]) -> pd.Index:
                 )
     if time is None:
         return index.infer_objects()
-    if any(time == level for level in index.names if isinstance(time, str)) and time not in frame:
+    if isinstance(time, str) and time in index.names and time not in frame:
         return index.get_level_values(time)
-    column = _column(frame, time)
-    if column.dtype == "float16":
+    if (column := _column(frame, time)).dtype == "float16":  # which no index can hold
         raise ValueError(f"The rounding of float16 is too coarse for times; {time!r} needs float64")
     return pd.Index(column).infer_objects()
 
@@ -156,15 +163,15 @@ def _splits(column: pd.Series, stamps: pd.Index) -> bool:
     if column.hasnans or (pd.api.types.is_float_dtype(column) and (column % 1).any()):
         return False
     group, rank = pd.factorize(column)[0], pd.factorize(stamps, sort=True)[0]
-    if not 0 < group.max() < len(group) - 1:
+    if not 0 < group.max() < len(group) // 2:
         return False
     if stamps.has_duplicates:
         return pd.MultiIndex.from_arrays([group, rank]).is_unique
     changes, restarts = group[1:] != group[:-1], rank[1:] < rank[:-1]
-    return changes.sum() == group.max() < len(group) // 2 and not (restarts & ~changes).any()
+    return changes.sum() == group.max() and not (restarts & ~changes).any()
 
 
-def _errors(parts: Any, columns: dict[str, pd.Series], names: list[Any], rows: int) -> Any:
+def _errors(parts: Any, columns: dict[Any, pd.Series], names: list[Any], rows: int) -> Any:
     """`std` as a table, from a column's name or a number for each value."""
     if isinstance(parts, Mapping):
         if absent := [name for name in names if name not in parts]:
@@ -172,7 +179,7 @@ def _errors(parts: Any, columns: dict[str, pd.Series], names: list[Any], rows: i
         parts = [parts[name] for name in names]
     if len(parts) not in (1, len(names)):
         raise ValueError(f"`std` has {len(parts)} entries for the {len(names)} columns {names}")
-    found = [as_tensor("std", columns[part] if isinstance(part, str) else part) for part in parts]
+    found = [as_tensor("std", columns[part] if isinstance(part, _NAME) else part) for part in parts]
     if any(part.shape not in ((), (1,), (rows,)) for part in found):
         raise ValueError("Each entry of `std` must be a column's name or a number")
     return torch.stack([part.to(found[0].device).expand(rows) for part in found], -1)

@@ -1,5 +1,6 @@
 """pandas objects that belong together, matched by their labels."""
 
+import re
 from typing import Any
 
 import torch
@@ -65,8 +66,8 @@ def _columns(values: Any) -> Any:
 
 def _runs_along(own: Any, columns: Any, rows: Any) -> bool:
     """Whether a series has an entry for each column, as against one for each row."""
-    across = columns.isin(own).all(), len(own) == len(columns)
-    down = max((labels.isin(own).all(), len(own) == len(labels)) for labels in rows)
+    across = _among(columns, own).all(), len(own) == len(columns)
+    down = max((_among(labels, own).all(), len(own) == len(labels)) for labels in rows)
     if _numbered(own):  # its labels then say less than its length
         across, down = across[::-1], down[::-1]
     if across == down and any(across) and len(columns) > 1 and len(rows[0]) > 1:
@@ -79,9 +80,23 @@ def _runs_along(own: Any, columns: Any, rows: Any) -> bool:
 
 def _by_column(name: str, data: Any, axis: int, columns: Any) -> Any:
     """Errors may have names of their own, such as "y_error"; those go by position."""
-    if columns is None or not columns.isin(data.axes[axis]).any():
+    own = data.axes[axis]
+    if columns is None:
         return data
-    return _ordered(name, data, axis, columns)
+    if _among(columns, own).any():
+        return _ordered(name, data, axis, columns)
+    for label, column in zip(own, columns, strict=False):
+        if not _mentions(label, column) and any(_mentions(label, other) for other in columns):
+            raise ValueError(
+                f"`{name}` has {label!r} where `values` has {column!r}. Give it the same labels, "
+                "or put its columns in the same order"
+            )
+    return data
+
+
+def _mentions(label: Any, column: Any) -> bool:
+    whole, part = (set(re.findall(r"[^\W_]+", str(text).casefold())) for text in (label, column))
+    return isinstance(column, str | tuple) and part <= whole
 
 
 def _ordered(name: str, data: Any, axis: int, *options: Any) -> Any:
@@ -90,16 +105,20 @@ def _ordered(name: str, data: Any, axis: int, *options: Any) -> Any:
     for labels in options[: 1 if _numbered(own) else None]:
         if own.equals(labels):
             return data
-        if own.is_unique and labels.isin(own).all():
+        if own.is_unique and _among(labels, own).all():
             return data.reindex(labels, axis=axis)
     if len(own) == len(wanted) and (_numbered(own) or _numbered(wanted)):
         return data
-    absent = wanted[~wanted.isin(own)].tolist()
+    absent = wanted[~_among(wanted, own)].tolist()
     cause = f"it lacks {absent[0]!r}" if absent else "some of its labels repeat"
     raise ValueError(
         f"The labels of `{name}` do not match those of `values`: {cause}. Give it the same "
         "labels, or use `.to_numpy()` to go by position"
     )
+
+
+def _among(labels: Any, own: Any) -> Any:
+    return labels.to_flat_index().isin(own.to_flat_index())
 
 
 def _numbered(labels: Any) -> bool:

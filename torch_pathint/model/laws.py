@@ -33,6 +33,25 @@ def converted(value: Any, convert: Callable[[Tensor], Tensor], made: dict[int, A
     return value
 
 
+def tensors(value: Any) -> list[Tensor]:
+    """The tensors in a law, or the tensor itself."""
+    parts: dict[int, Any] = {}
+    converted(value, lambda tensor: tensor, parts)
+    return [part for part in parts.values() if isinstance(part, Tensor)]
+
+
+def moved(law: Distribution, convert: Callable[[Tensor], Tensor]) -> Distribution:
+    """A converted copy. As in a module, a `Parameter` is converted in place."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return convert(tensor)
+        tensor.data = convert(tensor.data)
+        return tensor
+
+    return converted(law, move, {})
+
+
 def frozen(law: Distribution) -> Distribution:
     """A snapshot of the law, whose `log_prob` is -inf or NaN wherever it has no mass.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributions, nn
 from torch.nn.functional import pad
 
+from torch_pathint.model.laws import tensors
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite
@@ -79,7 +80,7 @@ def memory_kernel(
 def _require_values(**given: Any) -> None:
     """These are read once, so a parameter that changed later would be ignored."""
     for name, value in given.items():
-        if isinstance(value, nn.Parameter):
+        if any(isinstance(tensor, nn.Parameter) for tensor in tensors(value)):
             raise TypeError(
                 f"`{name}` is read once here, and cannot be a `Parameter`. Build the problem "
                 "anew from a plain tensor, as the `build` of `fit` does"

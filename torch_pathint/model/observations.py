@@ -24,7 +24,8 @@ class Observations(nn.Module):
     Args:
         times: `(M,)`, in any order. They may repeat.
         values: `(M, *batch, p)`, or `(M,)` for one scalar series. NaN is missing.
-        std: broadcasts against `values` as given. Zero is an exact observation.
+        std: broadcasts against `values` as given; a frame's one column may also take `(M,)`.
+            Zero is an exact observation.
         cov: in place of `std`; broadcasts to `(M, *batch, p, p)`.
         operator: `(t, x) -> (..., p)`, by default the identity.
         log_likelihood: `(t, x, y) -> (...)`, in place of the Gaussian; `y` is `(*batch, p)`.
@@ -197,5 +198,6 @@ def _broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     except RuntimeError:
         raise ValueError(
             f"`{name}` has shape {tuple(tensor.shape)}, which does not broadcast to "
-            f"{tuple(shape)}; give a number, or an array with an axis for each of those"
+            f"{tuple(shape)}; give a number, or an array with an axis for each of those, such as "
+            "`std[:, None]` for an error in each row"
         ) from None

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from torch_pathint.model.adapters import StepDrift, TorchsdeDiffusion, TorchsdeDrift
 from torch_pathint.model.events import Event
-from torch_pathint.model.laws import converted
+from torch_pathint.model.laws import moved
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.start import Start
 from torch_pathint.numerics.arrays import (
@@ -41,7 +41,7 @@ class Statement(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to`, `double` and the like, which also reach a distribution."""
         if isinstance(self.start, Distribution) and not isinstance(self.start, nn.Module):
-            self.start = converted(self.start, fn, {})
+            self.start = moved(self.start, fn)
         return super()._apply(fn, recurse)
 
     def _replaced(self, kind: type[Kind], changes: dict[str, Any]) -> Kind:

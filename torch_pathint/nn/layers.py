@@ -17,6 +17,11 @@ def coefficient(module: nn.Module, name: str, value: Any) -> None:
     attach(module, name, tensor if tensor.requires_grad else nn.Parameter(tensor.clone()))
 
 
+def exact_time(t: Any) -> Tensor:
+    """The time in float64: where it is, or else on the CPU, whatever the default device."""
+    return torch.as_tensor(t, dtype=torch.float64, device=getattr(t, "device", "cpu"))
+
+
 class MLP(nn.Module):
     """A smooth network of `x` and, if `t_span` is given, of time scaled to run from -1 to 1."""
 
@@ -37,9 +42,7 @@ class MLP(nn.Module):
         if self.t_span is not None:
             t0, tf = self.t_span
             # Shifted before it is cast, so that a float32 model can live at large times.
-            phase = (
-                2 * (torch.as_tensor(tf if t is None else t, dtype=torch.float64) - t0) / (tf - t0)
-            )
+            phase = 2 * (exact_time(tf if t is None else t) - t0) / (tf - t0)
             x = torch.cat([x, (phase - 1).to(x).expand(*x.shape[:-1], 1)], -1)
         layer: Any
         for depth, layer in enumerate(self.layers):

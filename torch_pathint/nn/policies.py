@@ -8,6 +8,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
+from torch_pathint.nn.layers import exact_time
 from torch_pathint.numerics.arrays import count
 
 _BUMPS = 12  # basis functions of time
@@ -57,7 +58,7 @@ class LinearPolicy(nn.Module):
 
     def forward(self, t: Tensor | float, x: Any) -> Tensor:
         (t0, tf), x = self.t_span, torch.as_tensor(x, device=self.centre.device)
-        t = torch.as_tensor(t, dtype=torch.float64)
+        t = exact_time(t)
         if x.shape[-1:] != self.centre.shape:
             raise ValueError(f"`x` has shape {tuple(x.shape)}, but must end in {len(self.centre)}")
         if t.ndim:  # a time for each state

@@ -1,5 +1,6 @@
 """Conversion and checking of the numbers that users pass."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ _FLOATS = {  # the narrow ones, coarsest first, each with its name in NumPy
     torch.float16: np.dtype("float16"),
     torch.float32: np.dtype("float32"),
 }
-_ROUNDING = 0.02  # the share of the usual gap between times that their rounding may reach
+_ROUNDING = 0.02  # the share of the gap between times that their rounding may reach
 
 
 def as_tensor(name: str, data: Any) -> Tensor:
@@ -83,42 +84,56 @@ def as_times(name: str, data: Any, since: float | None = None) -> Tensor:
 
     Times that rounding has spoilt are refused. `since` is the time that they follow, if known.
     """
-    times = snapshot(torch.atleast_1d(as_finite(name, data)).detach().to("cpu", torch.float64))
+    try:
+        given = torch.atleast_1d(as_finite(name, data))
+    except TypeError as error:
+        raise TypeError(
+            f"{error}. For dates, use `Observations.from_frame(..., unit=...)` and its `clock`"
+        ) from None
+    times = snapshot(given.detach().to("cpu", torch.float64))
     if times.ndim != 1:
         raise ValueError(f"`{name}` must have one axis, but has shape {tuple(times.shape)}")
     arrays = [x for x in _leaves(data) if type(x) not in (int, float, range)]
     dtypes = {x.dtype if isinstance(x, Tensor) else np.asarray(x).dtype for x in arrays}
-    floats: list[Any] = [torch.finfo(kind) for kind in _FLOATS if {kind, _FLOATS[kind]} & dtypes]
-    if floats and len(times):
-        _check_rounding(name, times.numpy(), floats[0], since)
+    narrow = [kind for kind in _FLOATS if {kind, _FLOATS[kind]} & dtypes]
+    if narrow and len(times):
+        _check_floats(name, times.numpy(), torch.finfo(narrow[0]), since)
     if (times.abs() >= 2**53).any():
-        given = _leaves([x.tolist() if hasattr(x, "tolist") else x for x in _leaves(data)])
-        lost = [t for t in given if isinstance(t, int) and float(t) != t]
-        if lost:
-            raise ValueError(
-                f"`{name}` has {lost[0]}, which rounding to float64 would change. Subtract the "
-                "first time while they are integers, or use a longer unit"
-            )
+        _check_integers(name, [x.tolist() if hasattr(x, "tolist") else x for x in _leaves(data)])
     return times
 
 
-def _check_rounding(name: str, times: np.ndarray, kind: torch.finfo, since: float | None) -> None:
-    """Refuse times whose dtype is too coarse for their gaps, or for a clock's whole ticks."""
+def _check_floats(name: str, times: np.ndarray, kind: torch.finfo, since: float | None) -> None:
+    """Refuse times whose dtype is too coarse for their gaps."""
     distinct = np.unique(times)
+    repeats = len(distinct) < len(times)
     if len(distinct) == 1 and since is not None and abs(times[0] - since) > kind.eps * abs(since):
         distinct = np.sort([times[0], since])
     spacing = np.ldexp(kind.eps, np.frexp(distinct)[1] - 1) * (distinct != 0)
-    if spacing.max() < 1 and not (times % 1).any():
-        return
     shares = spacing[1:] / np.diff(distinct) if len(distinct) > 1 else spacing
-    stamps = spacing.min() > 1 and np.ptp(distinct) < np.abs(distinct).min()
-    # Up to half of the gaps may lie between two roundings of one time.
-    if stamps or np.quantile(shares, 1 / 3, method="lower") > _ROUNDING:
+    if spacing.max() > 1:  # even whole ticks of a clock are merged
+        spoilt = repeats or shares.max() > _ROUNDING
+    else:  # up to half of the gaps may lie between two roundings of one time
+        whole = spacing.max() < 1 and not (times % 1).any()
+        spoilt = not whole and np.quantile(shares, 1 / 3, method="lower") > _ROUNDING
+    if spoilt:
         raise ValueError(
             f"`{name}` is {kind.dtype}, whose rounding near {np.abs(times).max():.6g} is to "
             f"multiples of {spacing.max():.3g}: too coarse for these times. Make them float64 or "
             "integers from the outset, or count them from a nearer origin"
         )
+
+
+def _check_integers(name: str, times: list[Any]) -> None:
+    """Refuse whole times that are too large for float64 to keep their gaps."""
+    exact = sorted({t for t in _leaves(times) if isinstance(t, int)})
+    for early, late in itertools.pairwise(exact):
+        gap, rounded = late - early, float(late) - float(early)
+        if abs(rounded - gap) > _ROUNDING * gap:
+            raise ValueError(
+                f"`{name}` has {early} and {late}, and rounding to float64 turns their gap of "
+                f"{gap} into {rounded:.0f}. Subtract the first time while they are integers"
+            )
 
 
 def compact(tensor: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """`torch.compile` for functions that call user code, which the compiler may reject."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
 _log = logging.getLogger("torch_pathint")
@@ -14,9 +16,30 @@ _MODELS_PER_PROCESS = 256
 _no_compiler: set[torch.device] = set()
 
 
+@contextlib.contextmanager
+def _own_settings(derivatives: bool = False) -> Iterator[None]:
+    """The compiler's settings for our calls. The host gets its own back."""
+    # Every model is one more specialisation of the same function, and the default allows eight.
+    changes: dict[str, Any] = {"recompile_limit": _MODELS_PER_PROCESS}
+    changes |= {"trace_autograd_ops": True} if derivatives else {}
+    validates, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        with torch._dynamo.config.patch(changes):
+            yield
+    finally:
+        Distribution._validate_args = validates
+
+
+def _compile(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    compiled = torch.compile(function, fullgraph=True, **options)
+    # torch stops validating distributions at its first `compile` only. Let the host's be that one.
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+    return compiled
+
+
 @functools.cache
 def _compiled(
-    function: Callable[..., Any], derivatives: bool, fuse: bool, static: bool, graphs: bool
+    function: Callable[..., Any], fuse: bool, static: bool, graphs: bool
 ) -> Callable[..., Any]:
     options: Any = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": fuse}
     if graphs:
@@ -25,18 +48,15 @@ def _compiled(
         from torch_pathint.numerics.columns import SplitColumns  # imports the compiler
 
         options["post_grad_custom_pre_pass"] = SplitColumns()
-    compiled = torch.compile(function, fullgraph=True, dynamic=not static, options=options)
-    # Every model is one more specialisation of the same function, and the default allows eight.
-    changes: dict[str, Any] = {"recompile_limit": _MODELS_PER_PROCESS}
-    changes |= {"trace_autograd_ops": True} if derivatives else {}
-    return torch._dynamo.config.patch(changes)(compiled)
+    return _compile(function, dynamic=not static, options=options)
 
 
 @functools.cache
 def _can_compile(device: torch.device) -> bool:
     """Whether the compiler works at all, as against failing on one model."""
     try:
-        torch.compile(lambda x: x + 1, fullgraph=True)(torch.ones(2, device=device))
+        with _own_settings():
+            _compile(lambda x: x + 1)(torch.ones(2, device=device))
     except torch._dynamo.exc.TorchDynamoException:
         return False
     return True
@@ -74,7 +94,8 @@ class Kernel:
         graphs: bool = False,
         after: "Kernel | None" = None,
     ) -> None:
-        self.function, self.options = function, (derivatives, fuse, static or derivatives, graphs)
+        self.function, self.options = function, (fuse, static or derivatives, graphs)
+        self.derivatives = derivatives
         self.failed: bool = after is not None and after.failed
         self.compiled, self.graphs = compile and not self.failed, graphs
 
@@ -83,11 +104,8 @@ class Kernel:
             self.compiled = False
         if self.compiled:
             try:
-                compiled = _compiled(self.function, *self.options)
-                if not self.graphs:
-                    return compiled(*args)
-                torch.compiler.cudagraph_mark_step_begin()
-                return tuple(part.clone() for part in compiled(*args))  # a replay overwrites them
+                with _own_settings(self.derivatives):
+                    return self._run_compiled(args)
             except (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,
@@ -98,6 +116,13 @@ class Kernel:
                 if late and not _can_compile(device := _device(args)):
                     _no_compiler.add(device)
         return self.function(*args)
+
+    def _run_compiled(self, args: tuple[Any, ...]) -> Any:
+        compiled = _compiled(self.function, *self.options)
+        if not self.graphs:
+            return compiled(*args)
+        torch.compiler.cudagraph_mark_step_begin()
+        return tuple(part.clone() for part in compiled(*args))  # a replay overwrites them
 
 
 def _device(args: Any) -> torch.device:
