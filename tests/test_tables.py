@@ -41,6 +41,7 @@ def daily(frame=DATED, **options):
             TABLE.set_axis([7, 8, 9]), "t", ["a", "b"], std=ERRORS.set_index(TABLE.t)[::-1]
         ),
         lambda: read(TABLE.set_index(["e", "t"]), "t", std=ERRORS),
+        lambda: read(TABLE.assign(**{"Unnamed: 4": np.nan}), "t", std=["e", 2]),
         lambda: read(LEVELS, std=[("e", "a"), 2.0]),
         lambda: read(TABLE.convert_dtypes(), "t", std=("e", 2)),
         lambda: tp.Observations(TABLE.t[::-1], TABLE[["a", "b"]], std=ERRORS[::-1]),
@@ -106,6 +107,8 @@ def test_columns_are_matched_by_name():
         ("empty", lambda: read(TABLE[:0], "t", std=1)),
         ("MultiIndex", lambda: read(LONG.set_index(["plot", "t"]), std=1)),
         ("'<2' in row 1", lambda: read(TABLE.assign(a=["1", "<2", "3"]), "t", "a", std=1)),
+        ("'Total' in row 2", lambda: read(TABLE.assign(t=["1", "2", "Total"]), "t", "a", std=1)),
+        ("`sep`", lambda: read(pd.DataFrame({"t;a": ["1;2"]}), "t", "a", std=1)),
         ("no time", lambda: read(TABLE.assign(t=[1, None, 3]), "t", "a", std=1)),
         ("`start`.*real", lambda: tp.Problem(None, 1.0, torch.tensor([1j]), (0, 1))),
         ("`start`.*real", lambda: tp.Problem(None, 1.0, [1j], (0, 1))),

@@ -15,7 +15,8 @@ from torch_pathint.numerics.arrays import as_tensor
 
 _NAME = str | tuple  # of a column of errors, where a number is an error itself
 _TIME_NAME = re.compile(r"t|(?i:(time|date|datetime|timestamp|year|month|week|day|hour)s?)")
-_ID_NAME = re.compile(r".*[a-z](Id|ID)|(?i:(.*[ _.])?id|subject|patient|group|series|unnamed: \d+)")
+_UNNAMED = r"Unnamed: \d+"
+_ID_NAME = re.compile(rf"{_UNNAMED}|.*[a-z](Id|ID)|(?i:(.*[ _.])?id|subject|patient|group|series)")
 _DATE_TEXT = r"\s*\d{1,4}[-/. ](\d{1,2}|[A-Za-z]{3,})[-/. ]\d{1,4}"
 _DATE_KINDS = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
 
@@ -51,9 +52,10 @@ def read(frame: Any, time: Any, values: Any, std: Any, unit: Any, origin: Any) -
         clock = Clock.of(stamps, unit, origin)
         return clock(stamps), table, std, clock
     if not pd.api.types.is_numeric_dtype(stamps):
+        row = stamps.to_series().astype(str).str.match(r"\s*[-+.]?\d").argmin()  # such as "Total"
         raise TypeError(
-            f"The times, such as {stamps[0]!r}, are neither numbers nor dates; convert with "
-            "`pd.to_datetime` or `pd.to_numeric`"
+            f"The times, such as {stamps[row]!r} in row {frame.index[row]}, are neither numbers "
+            "nor dates; convert with `pd.to_datetime` or `pd.to_numeric`"
         )
     if unit is not None or origin is not None:
         raise ValueError("`unit` and `origin` are for dates, but the times are numbers")
@@ -74,6 +76,8 @@ def _column(frame: pd.DataFrame, name: Any) -> pd.Series:
         own = {str(label).strip().casefold(): label for label in frame.columns}
         near = difflib.get_close_matches(str(name).strip().casefold(), own, 1)
         hint = f"Did you mean {own[near[0]]!r}? " if near else ""
+        if frame.shape[1] == 1 and re.search("[;,|\t]", str(frame.columns[0])):
+            hint = "Was the file read with the right `sep`? "
         raise ValueError(
             f"The frame has no column {name!r}. {hint}Its columns are {frame.columns[:20].tolist()}"
         )
@@ -101,7 +105,8 @@ def _numbers(frame: pd.DataFrame, name: Any) -> pd.Series:
 
 def _value_names(frame: pd.DataFrame, values: Any, used: list[Any]) -> list[Any]:
     if values is None:
-        names = [name for name in frame.columns if name not in used]
+        blank = frame.loc[:, frame.isna().all()].filter(regex=_UNNAMED)  # a trailing separator
+        names = [name for name in frame.columns if name not in (*used, *blank)]
     else:
         names = _listed(frame, values, (list, tuple, range, pd.Index, np.ndarray))
     if not names:
