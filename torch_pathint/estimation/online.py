@@ -13,6 +13,7 @@ from torch_pathint.closures.ensemble import Ensemble
 from torch_pathint.closures.moments import MomentClosure
 from torch_pathint.errors import ReliabilityWarning, UnsupportedProblemError
 from torch_pathint.gaussian.kalman import Kalman
+from torch_pathint.gaussian.opening import Carried, carried, split_start
 from torch_pathint.model.model import Model
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
@@ -20,6 +21,7 @@ from torch_pathint.model.start import Cloud, Start
 from torch_pathint.numerics.arrays import as_tensor, as_times
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed, resolve_seed
+from torch_pathint.numerics.scan import each
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Settings
 
@@ -73,6 +75,7 @@ class OnlineFilter:
         self._post: Posterior | None = None
         self.seed, self.updates = resolve_seed(seed), 0
         self.t, self._start, self._linear = model.t_span[0], model.start, model.linear
+        self._dtype = model.dtype
         self._settings = Settings(model.schedule.step_length(dt), scheme, 0.01, None, False, False)
         self._step = self._settings.dt or resolving_step(model, 0.1)
         self.log_z = torch.zeros_like(model.origin[..., 0], dtype=torch.float64)
@@ -97,8 +100,8 @@ class OnlineFilter:
             settings = replace(settings, dt=self._step, seed=derive_seed(self.seed, self.updates))
         elif model.linear and not model.timed:
             settings = replace(settings, dt=settings.dt or model.span)
-        post = method.run(model, settings)
-        self._start, self._post, self.t = self._carried(post), post, t
+        self._post, self._start = self._run(method, model, settings)
+        post, self.t = self._post, t
         self.updates += 1
         if isinstance(method, MomentClosure):  # later updates use the same wells
             self.method = replace(method, wells=post.method.wells)  # type: ignore[attr-defined]
@@ -123,7 +126,7 @@ class OnlineFilter:
             }
             values = torch.atleast_1d(as_tensor("y", y))[None]
             changes["observations"] = Observations([t], values, **kept | errors)
-        point = self._start.mean if self.updates else self.problem.start
+        point = self._start.mean.to(self._dtype) if self.updates else self.problem.start
         model = Model(self.problem.replace(**changes, start=point, start_std=None), [t])
         model.start = self._start
         return model
@@ -137,13 +140,21 @@ class OnlineFilter:
             return replace(method, n=method.n or _PARTICLES, guide=None)
         return method
 
-    def _carried(self, post: Posterior) -> Start:
-        n = getattr(post.method, "n", None)
-        if n is not None:
-            return Cloud(post.sample(n, derive_seed(self.seed, self.updates, 1))[0])
-        start = Start(post.mean[0], None)
-        start.correlated = post.smoothed._cov()[0]
-        return start
+    def _run(self, method: Method, model: Model, settings: Settings) -> tuple[Posterior, Start]:
+        """The update, and the law from which the next one starts."""
+        start = model.start
+        if isinstance(method, Particles | Ensemble):
+            model.start = copy.copy(start)
+            model.start.mean = start.mean.to(model.dtype)
+            post = method.run(model, settings)
+            n = post.method.n  # type: ignore[attr-defined]
+            return post, Cloud(post.sample(n, derive_seed(self.seed, self.updates, 1))[0])
+        post = method.run(model, settings)
+        law = carried(each(lambda field: field[0, 0], post.filtered.split()))  # type: ignore[union-attr]
+        if isinstance(law, Carried) and not isinstance(start, Carried):
+            model.start = Carried(split_start(model))  # a covariance may have lost digits already
+            return self._run(method, model, settings)
+        return post, law
 
     def _law(self) -> Any:
         if self._post is None:

@@ -3,18 +3,18 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_pathint.gaussian.linearisation import Linearisation
-from torch_pathint.numerics import links
-from torch_pathint.numerics.linear_chain import Normal, laws, push
-from torch_pathint.numerics.links import Link
+from torch_pathint.numerics.augmented import split_laws
+from torch_pathint.numerics.linear_chain import Normal, Split, laws, push
+from torch_pathint.numerics.links import Observed
 from torch_pathint.numerics.matrices import diagonal
-from torch_pathint.numerics.scan import each, rows
+from torch_pathint.numerics.scan import each, joined, rows
 
 _log = logging.getLogger("torch_pathint")
 _SETTLED = 1e-7  # a change of the mean, in standard deviations
@@ -30,25 +30,14 @@ class Stretch(NamedTuple):
     """Some nodes: the filter's mean `x`, and the links and the filter's law about it."""
 
     x: Tensor
-    log_scale: Tensor
-    link: Link
-    law: Normal
+    links: Observed
+    law: Normal | Split
 
-    def part(self, nodes: slice) -> "Stretch":
-        x, log_scale, link, law = self
-        return Stretch(x[nodes], log_scale[nodes], rows(link, nodes), rows(law, nodes))
-
-    @staticmethod
-    def joined(parts: Sequence["Stretch"]) -> "Stretch":
-        x, log_scale, *records = zip(*parts, strict=True)
-        whole = (each(lambda *fields: torch.cat(fields), *record) for record in records)
-        return Stretch(torch.cat(x), torch.cat(log_scale), *whole)
-
-    @property
-    def log_z(self) -> Tensor:
-        before, link = rows(self.law, slice(-1)), rows(self.link, slice(1, None))
-        gains = links.log_tilt(links.unweighted(before.cov, *before), links.weight_of(link))
-        return self.log_scale.sum(0) + gains.sum(0)
+    def moved(self, shift: Tensor) -> "Stretch":
+        """About another `x`."""
+        link = self.links.link._replace(offset=self.links.link.offset - shift)
+        law = self.law._replace(mean=self.law.mean - shift)
+        return Stretch(self.x + shift, self.links._replace(link=link), law)
 
 
 class Extended(Linearisation):
@@ -61,10 +50,10 @@ class Extended(Linearisation):
     def run(self, guess: Tensor | None = None, explain: bool = True) -> Stretch:
         """All nodes. A `guess` of the mean saves rounds. With `explain`, NaN raises its cause."""
         steps, x = self.grid.steps, self.model.start.mean.double()
-        x, self.check = x.expand(1, 1, *self.model.origin.shape), False
-        zero, singly = torch.zeros_like(x), self._explained if explain else self._singly
-        nothing = links.unweighted(square := torch.diag_embed(zero), zero, square)
-        found = [singly(range(1), Stretch(x, zero, nothing, Normal(zero, square)))]
+        x, self.check = x.expand(1, 1, *self.model.origin.shape), explain
+        source, self.check = self._source(x), False
+        singly = self._explained if explain else self._singly
+        found = [singly(range(1), source)]
         guess = x.expand(steps + 1, *x.shape[1:]) if guess is None else guess
         try:
             found.extend(self._in_windows(found[0], guess[:-1]))
@@ -72,8 +61,20 @@ class Extended(Linearisation):
             _log.info("The extended filter goes on step by step: %s", error)
         for first in range(sum(len(one.x) for one in found), steps + 1, leg := math.isqrt(steps)):
             nodes = range(first, min(first + leg, steps + 1))
-            found.append(singly(nodes, found[-1].part(slice(-1, None))))
-        return Stretch.joined(found)
+            found.append(singly(nodes, rows(found[-1], slice(-1, None))))
+        return each(joined, *found)
+
+    def _source(self, x: Tensor) -> Stretch:
+        """The first link, and the law of what it leads from."""
+        zero = torch.zeros_like(x)
+        first = self._observed((self._start(x), zero[..., 0]), x, 0)
+        return Stretch(x, first, Normal(zero, torch.diag_embed(zero)))
+
+    def _push(self, link: Observed, law: Any) -> Normal | Split:
+        return push(link.scaled()[0], law)
+
+    def _laws(self, chain: Observed, first: Any) -> Normal | Split:
+        return laws(chain.scaled()[0], first)
 
     @property
     def _curved(self) -> bool:
@@ -84,7 +85,7 @@ class Extended(Linearisation):
         """`_singly`, and again with checks if that fails; they would wait for the device."""
         with contextlib.suppress(ValueError):  # a function may refuse NaN
             found = self._singly(nodes, last)
-            if (found.x.sum() + found.law.cov.sum() + found.log_scale.sum()).isfinite():
+            if (found.x.sum() + found.law.cov.sum() + found.links.log_scale.sum()).isfinite():
                 return found
         self.check = True
         return self._singly(nodes, last)
@@ -93,29 +94,25 @@ class Extended(Linearisation):
         found = [last]
         for node in nodes:
             found.append(self._step(node, found[-1]))
-        return Stretch.joined(found[1:])
+        return each(joined, *found[1:])
 
     def _step(self, node: int, last: Stretch) -> Stretch:
-        x, past = last.x, last.law
+        x, found, past = last
+
+        def centred(found: Observed) -> Stretch:
+            law = self._push(found, past)
+            return Stretch(x, found, law).moved(law.mean)
+
         if node:
             link, log_scale = self._move(slice(node - 1, node), x)
-        else:
-            link, log_scale = self._start(x), x.new_zeros(x.shape[:-1])
-
-        def centred() -> tuple[Tensor, Link, Normal]:
-            mean, cov = push(link, past)
-            law = Normal(torch.zeros_like(mean), cov)
-            return x + mean, link._replace(offset=link.offset - mean), law
-
-        if self._curved and (seen := self._rows(node, node + 1)).stop > seen.start:
-            x, link, _ = centred()
-        link, log_scale = self._observed((link, log_scale), x, node)
+            if self._curved and (seen := self._rows(node, node + 1)).stop > seen.start:
+                x, (link, *_), _ = centred(Observed.nowhere(link, 0))
+            found = self._observed((link, log_scale), x, node)
         if node == self.grid.steps and self.model.terminal is not None:
-            x, link, _ = centred()
-            link, gain = self._finish(link, x)
-            log_scale = log_scale + gain
-        x, link, law = centred()
-        return Stretch(x, log_scale, link, law)
+            x, found, _ = centred(found)
+            link, gain = self._finish(found.link, x)
+            found = found._replace(link=link, log_scale=found.log_scale + gain)
+        return centred(found)
 
     def _in_windows(self, last: Stretch, guess: Tensor) -> Iterator[Stretch]:
         """The nodes from 1 on as they settle, for as long as that is cheaper than single steps.
@@ -152,8 +149,8 @@ class Extended(Linearisation):
                     spread
                 )
             if done:
-                yield found.part(slice(done))
-                last = found.part(slice(done - 1, done))
+                yield rows(found, slice(done))
+                last = rows(found, slice(done - 1, done))
             points, calm = (points + change)[:, done:], settled - done
             first, credit, width = first + done, credit + done, min(widest, width + done)
 
@@ -169,9 +166,25 @@ class Extended(Linearisation):
         before = torch.cat([last.x, x[:-1]])
         move, log_scale = self._move(slice(first - 1, first - 1 + len(x)), before)
         move = move._replace(offset=move.offset + before - ahead)
-        link, log_scale = self._observed((move, log_scale), ahead, first)
-        link = link._replace(offset=link.offset + ahead - x)
-        filtered = laws(link, last.law)
-        law = rows(filtered, slice(1, None))
-        forecast = push(move, rows(filtered, slice(-1))) if self._curved else law
-        return Stretch(x, log_scale, link, law), torch.stack([law.mean, forecast.mean])
+        found = self._observed((move, log_scale), ahead, first)
+        found = found._replace(link=found.link._replace(offset=found.link.offset + ahead - x))
+        filtered = self._laws(found, last.law)
+        forecast = law = rows(filtered, slice(1, None))
+        if self._curved:
+            forecast = self._push(Observed.nowhere(move, 0), rows(filtered, slice(-1)))
+        return Stretch(x, found, law), torch.stack([law.mean, forecast.mean])
+
+
+class WideExtended(Extended):
+    """The same filter, with the start's spread kept apart from the noise as in `Augmented`."""
+
+    def _source(self, x: Tensor) -> Stretch:
+        zero, (first, self.root) = torch.zeros_like(x), self.opening(x)
+        return Stretch(x, first, Split(zero, torch.diag_embed(zero), self.root))
+
+    def _push(self, link: Observed, law: Split) -> Split:
+        link, law = (each(lambda field: field[None], record) for record in (link, law))
+        return rows(self._laws(link, law), 1)
+
+    def _laws(self, chain: Observed, first: Split) -> Split:
+        return split_laws(chain, first, self.costs)

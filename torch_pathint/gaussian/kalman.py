@@ -1,22 +1,31 @@
 """`Kalman`: the filter and smoother, exact for linear problems and extended for others."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
-from torch_pathint.errors import DivergenceError
-from torch_pathint.gaussian.extended import Extended
+from torch_pathint.errors import DivergenceError, NonFiniteError
+from torch_pathint.gaussian.extended import Extended, WideExtended
 from torch_pathint.gaussian.linearisation import Linearisation
+from torch_pathint.gaussian.opening import Carried
 from torch_pathint.gaussian.passes import Pass, refined
 from torch_pathint.gaussian.series import Series
 from torch_pathint.model.model import Model
+from torch_pathint.numerics import links
 from torch_pathint.numerics.arrays import count
+from torch_pathint.numerics.augmented import Augmented
 from torch_pathint.numerics.linear_chain import Deferred, LinearChain
+from torch_pathint.numerics.links import Observed
+from torch_pathint.numerics.matrices import EPS
+from torch_pathint.numerics.scan import rows
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
 
-_CANCELLING = 1e9  # terms that sum to more would leave log Z with too few digits
+_CANCELLING = 1e9  # a doubt that would leave log Z with too few digits
+_WIDE = 1e6  # a strain of the start that would leave the moments and draws with too few
+_BLOCK, _WIDE_BLOCK = 64, 16  # observed numbers; the blocks of `Augmented` share no matrices
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +35,7 @@ class Kalman(Method):
     It is exact, and parallel in time, when the drift and the operator are linear, the noise does
     not depend on x, and the costs are quadratic. A quadratic potential is a continuous observation
     (Kalman-Bucy). Other problems get the extended filter, whose `log_z_error` is None.
+    The start may be as wide as one likes, and `log_z_error` includes rounding.
 
     Args:
         halvings: as for `Gaussian`.
@@ -44,45 +54,121 @@ class Kalman(Method):
             object.__setattr__(self, "halvings", count("halvings", self.halvings, least=0))
 
     def run(self, model: Model, settings: Settings) -> Posterior:
+        return self._run(model, settings, measure=True)
+
+    def log_z(self, model: Model, settings: Settings) -> Tensor:
+        return self._run(model, settings, measure=False).log_z
+
+    def _run(self, model: Model, settings: Settings, measure: bool) -> Posterior:
         model.require_smooth("`Kalman`", settings.scheme)
         model.require_gaussian_start("`Kalman`")
         euler = settings.scheme == "euler" or model.period is not None
         order = 2 if model.linear and not euler else 1
         dt = settings.dt or model.schedule.first_step(64 if model.linear else 16)
-        sweep = _exact if model.linear else _extended
-        return refined(self, model, settings, dt, order, partial(sweep, model, euler))
+        sweep = _extended if not model.linear else _series if Series.suits(model) else _exact
+        return refined(self, model, settings, dt, order, partial(sweep, model, euler, measure))
 
 
-def _exact(model: Model, euler: bool, grid: TimeGrid, _: Pass | None) -> Pass:
-    if Series.suits(model):
-        series = Series(model, grid, euler)
-        log_z, size = series.log_z()
-        if (size < _CANCELLING).all() and log_z.isfinite().all():
-            x = series.x.expand(grid.steps + 1, 1, *model.origin.shape)
-            return Pass(
-                grid, x, Deferred(lambda: series.whole[0], x.shape), log_z.expand_as(x[0, ..., 0])
-            )
+# Each pass first tries covariances, which are quick. If it finds that they lose digits, it takes
+# the augmented filter, whose rounding it may then `measure`.
+
+
+def _series(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | None) -> Pass:
+    series = Series(model, grid, euler)
+    x, parts = series.x.expand(grid.steps + 1, 1, *model.origin.shape), series.parts(_BLOCK)
+    *earlier, (whole, doubt) = (links.reduce(*part.scaled()) for part in parts)
+    for link, own in reversed(earlier):
+        future = whole[0]
+        whole, more = links.doubted_join(link, whole)
+        doubt = doubt + own + more
+    if _holds(series, series.x, future.curvature, doubt + parts[0].strain[0], whole[1]):
+        chain = Deferred(lambda: series.links().scaled()[0], x.shape)
+        log_z = whole[1].expand_as(x[:1, ..., 0])[0]
+        return Pass(grid, x, chain, log_z, _rounding(parts, log_z, EPS * doubt))
+    opening, parts = series.opening(series.x), series.parts(_WIDE_BLOCK)
+    if not all(part.values.sum().isfinite() for part in parts[1:]):
+        series.links()  # names the observation
+    found = _augmented(series, x, [opening.link, *parts[1:]], opening.root, measure)
+    chain = Augmented(lambda: [opening.before(series.links())], opening.root, series.costs)
+    return found._replace(chain=chain)
+
+
+def _exact(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | None) -> Pass:
     linearisation = Linearisation(model, grid, euler)
     x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)
-    links, log_scale = linearisation.about(x)
-    if log_scale.abs().sum(0).max() > _CANCELLING / 1000:
-        x = x + LinearChain(links).mean.detach()
-        links, log_scale = linearisation.about(x)
-    chain = LinearChain(links)
-    log_z = log_scale.sum(0) + chain.log_z
-    _require_finite(log_z.isfinite() & chain.definite)
-    return Pass(grid, x, chain, log_z)
+    found = linearisation.about(x)
+    size = found.log_scale.abs().sum(0) + found.values.square().sum((0, -1)).nan_to_num(0) / 2
+    if size.max() > _CANCELLING / 1000:
+        x = x + _solved(linearisation, x, found, measure=False).chain.mean.detach()
+        found = linearisation.about(x)
+    return _solved(linearisation, x, found, measure)
 
 
-def _extended(model: Model, euler: bool, grid: TimeGrid, coarser: Pass | None) -> Pass:
-    found = Extended(model, grid, euler).run(coarser and coarser.x.repeat_interleave(2, 0)[:-1])
-    _require_finite((log_z := found.log_z).isfinite())
-    return Pass(grid, found.x, LinearChain(found.link), log_z)
+def _solved(linearisation: Linearisation, x: Tensor, found: Observed, measure: bool) -> Pass:
+    link, log_scale = found.scaled()
+    chain = LinearChain(link)
+    log_z, curvature = log_scale.sum(0) + chain.log_z, chain.future.curvature
+    doubt = links.doubt(link.noise, curvature, chain.gains).sum(0)
+    if _holds(linearisation, x[:1], curvature[:1], doubt + found.strain[0], log_z):
+        solved = Pass(linearisation.grid, x, chain, log_z, _rounding([found], log_z, EPS * doubt))
+    else:
+        opening = linearisation.opening(x[:1])
+        solved = _augmented(linearisation, x, [opening.before(found)], opening.root, measure)
+    if linearisation.costs:
+        _require_finite(solved.chain.definite)
+    return solved
+
+
+def _extended(
+    model: Model, euler: bool, measure: bool, grid: TimeGrid, coarser: Pass | None
+) -> Pass:
+    guess = coarser and coarser.x.repeat_interleave(2, 0)[:-1]
+    if not (coarser and isinstance(coarser.chain, Augmented)):
+        with contextlib.suppress(DivergenceError, NonFiniteError):  # lost digits may be the cause
+            x, found, law = (extended := Extended(model, grid, euler)).run(guess)
+            link, log_scale = found.scaled()
+            (mean, cov), later = rows(law, slice(-1)), links.weight_of(rows(link, slice(1, None)))
+            gains = links.log_tilt(links.unweighted(cov, mean, cov), later)
+            log_z = log_scale.sum(0) + gains.sum(0)
+            doubt = links.doubt(cov, later.curvature, gains).sum(0)
+            sharpest = later.curvature[: model.dim].sum(0, keepdim=True)
+            if _holds(extended, x[:1], sharpest, doubt + found.strain[0], log_z):
+                return Pass(
+                    grid, x, LinearChain(link), log_z, _rounding([found], log_z, EPS * doubt)
+                )
+    x, found, _ = (wide := WideExtended(model, grid, euler)).run(guess)
+    return _augmented(wide, x, [found], wide.root, measure)
+
+
+def _holds(
+    linearisation: Linearisation, x: Tensor, curvature: Tensor, doubt: Tensor, log_z: Tensor
+) -> bool:
+    """Whether covariances kept enough digits. `curvature` is what later weights put on x(t0)."""
+    if isinstance(linearisation.model.start, Carried):
+        return False
+    mild = linearisation.start_strain(x, curvature) < _WIDE
+    return bool((mild & (doubt < _CANCELLING) & log_z.isfinite()).all())
+
+
+def _augmented(
+    linearisation: Linearisation, x: Tensor, parts: list[Observed], root: Tensor, measure: bool
+) -> Pass:
+    chain = Augmented(lambda: parts, root, linearisation.costs)
+    _require_finite((log_z := chain.log_z.expand_as(x[0, ..., 0])).isfinite())
+    rounding = _rounding(parts, log_z, chain.rounding) if measure else 0.0
+    return Pass(linearisation.grid, x, chain, log_z, rounding)
+
+
+def _rounding(parts: list[Observed], log_z: Tensor, solving: Tensor) -> Tensor:
+    """The error of `solving` for log Z, and that of the links, which grows with the misfit."""
+    strain = sum(part.strain.sum(0) for part in parts)
+    numbers = sum(len(part.values) * max(1, part.values.shape[-1]) for part in parts)
+    return solving + EPS * strain * (1 + log_z.detach().abs() / numbers)
 
 
 def _require_finite(fine: Tensor) -> None:
     if not fine.all():
         raise DivergenceError(
             "Z is not finite. Either a negative `potential` or `terminal` outgrows the noise, or "
-            "an exact observation fixes something that has no noise; give it a positive `std`"
+            "the spread of the paths is too wide for float64 beside the weights"
         )

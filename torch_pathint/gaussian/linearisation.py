@@ -1,6 +1,5 @@
 """A model as a linear-Gaussian chain, by expanding its functions about a path."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,12 +9,16 @@ from torch import Tensor
 from torch_pathint.chain import step_times
 from torch_pathint.errors import DivergenceError, NonFiniteError
 from torch_pathint.gaussian.action import before
+from torch_pathint.gaussian.opening import Opening, pinned_start, split_start
+from torch_pathint.gaussian.sights import Sight, refuse
 from torch_pathint.model.model import Model, check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics import flows, links
+from torch_pathint.numerics.augmented import entry
 from torch_pathint.numerics.derivatives import linearise, taylor
-from torch_pathint.numerics.links import Link, Scaled, Weight
-from torch_pathint.numerics.matrices import negative_part, plus_identity
+from torch_pathint.numerics.linear_chain import Split
+from torch_pathint.numerics.links import Link, Observed, Scaled, Weight
+from torch_pathint.numerics.matrices import diagonal, mv, negative_part, plus_identity, total
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -44,34 +47,83 @@ class Linearisation:
         link = each(lambda a, b: torch.cat([a, b]), self._start(x[:1]), link)
         return link, before(x.new_zeros(()), log_scale)
 
-    def about(self, x: Tensor) -> Scaled:
+    def about(self, x: Tensor) -> Observed:
         """All links at once, for a linear model. Any `x` will do, but a close one rounds less."""
         found = self._observed(self.moves(x), x, 0)
         if self.model.terminal is None:
             return found
-        last = torch.tensor([self.grid.steps])
-        return _merged(found, last, self._finish(rows(found[0], last), x[-1:]))
+        last = torch.tensor([self.grid.steps], device=x.device)
+        link, gain = self._finish(rows(found.link, last), x[-1:])
+        link = each(partial(_merged, last), found.link, link)
+        return found._replace(link=link, log_scale=found.log_scale.index_add(0, last, gain))
+
+    @property
+    def costs(self) -> bool:
+        """Whether anything but Gaussian observations weighs the paths."""
+        model, seen = self.model, self.model.likelihood
+        return bool(model.potential or model.terminal or (seen and not seen.gaussian))
+
+    def opening(self, x: Tensor) -> Opening:
+        """The first link, with the start's spread left out as `Augmented` wants it.
+
+        An exact observation at t0 acts on the start itself, as the link has no noise to explain it.
+        """
+        law = split_start(self.model)
+        law = Split(law.mean - x, _widened(law.cov, x), _widened(law.root, x))
+        sight = self._first_sight(x)
+        if sight is None or sight.spread(torch.zeros_like(law.cov))[0].all():
+            return Opening(self._observed((entry(law), x.new_zeros(())), x, 0), law.root)
+        law, log_z = pinned_start(law, sight, x, self.model.t_span[0])
+        link = Observed.nowhere(entry(law), sight.cov.shape[-1])
+        return Opening(link._replace(log_scale=log_z), law.root)
+
+    def start_strain(self, x: Tensor, curvature: Tensor) -> Tensor:
+        """Of the start's covariance, under the observation at t0 and a later `curvature`."""
+        cov = self.model.start.cov
+        strain = links.strain(cov, curvature)
+        if (sight := self._first_sight(x)) is None:
+            return strain
+        errors = diagonal(sight.cov.detach())
+        ratios = links.reach(cov, sight.operator, sight.cov) ** 2 / errors
+        return strain + total(torch.where(errors > 0, ratios, 0))
+
+    def _first_sight(self, x: Tensor) -> Sight | None:
+        seen = self.model.likelihood
+        return (
+            self._sight(x, slice(1)) if seen and seen.gaussian and self._rows(0, 1).stop else None
+        )
 
     def _rows(self, first: int, stop: int) -> slice:
         """The observations on a range of nodes."""
         return slice(*self.grid.observed.numpy().searchsorted([first, stop]).tolist())
 
-    def _observed(self, moves: Scaled, x: Tensor, first: int) -> Scaled:
+    def _observed(self, moves: Scaled, x: Tensor, first: int) -> Observed:
         """The links to the nodes from `first` on, times their observations expanded about `x`."""
+        (link, log_scale), seen = moves, self.model.likelihood
         which = self._rows(first, first + len(x))
         places = self.grid.observed[which] - first
         if len(places) == len(x):
-            link, gain = self._observe(moves[0], x, which)
-            return link, moves[1] + gain
-        if len(places) == 0:
-            return moves
-        return _merged(moves, places, self._observe(rows(moves[0], places), x[places], which))
+            found = self._observe(link, x, which)
+        else:
+            p = seen.values.shape[-1] if seen is not None and seen.gaussian else 0
+            found = Observed.nowhere(link, p)
+            if len(places):
+                part = self._observe(rows(link, places), x[places], which)
+                found = each(partial(_merged, places.to(x.device)), found, part)
+        return found._replace(log_scale=found.log_scale + log_scale)
 
     def _start(self, x: Tensor) -> Link:
-        cov = self.model.start.cov[(None,) * (x.ndim + 1 - self.model.start.cov.ndim)]
+        cov = _widened(self.model.start.cov, x)
         cov = cov.expand(torch.broadcast_shapes(cov.shape, (*x.shape, 1)))
         zero = torch.zeros_like(cov)
         return Link(zero, self.model.start.mean - x, cov, torch.zeros_like(x), zero)
+
+    def _linearise(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        """A linear model in float32 is read at zero, where the state swallows no small term."""
+        if self.model.dtype == torch.float64 or not self.model.linear:
+            return linearise(function, x)
+        level, jacobian = linearise(function, torch.zeros_like(x))
+        return level + mv(jacobian, x), jacobian
 
     def _move(self, steps: slice, x: Tensor) -> Scaled:
         """The dynamics and the potential over some steps, about `x` at both ends."""
@@ -79,7 +131,7 @@ class Linearisation:
         dt, drift = dt.view(-1, *[1] * (x.ndim - 1)), model.drift
         b, jacobian = torch.zeros_like(x), x.new_zeros(*x.shape, x.shape[-1])
         if drift is not None:
-            b, jacobian = self.average(partial(linearise, partial(drift.along, t)), x)
+            b, jacobian = self.average(partial(self._linearise, partial(drift.along, t)), x)
             self._check("drift", t, x, b, jacobian)
         nu = model.diffusion.covariance(model.diffusion.along(t, x)).expand_as(jacobian)
         self._check("diffusion", t, x, nu)
@@ -94,28 +146,36 @@ class Linearisation:
         )
         return link, log_scale + level * dt[..., 0]
 
-    def _observe(self, link: Link, x: Tensor, which: slice) -> Scaled:
+    def _sight(self, x: Tensor, which: slice) -> Sight:
         seen = self.model.likelihood
         assert seen is not None
-        name, t = seen.name, seen.clock[which]
-        if not seen.gaussian:
-            level, slope, hessian = taylor(lambda x: seen(x, which), x)
-            self._check(name, t, x, level, slope, hessian)
-            weight = Weight(
-                slope, -hessian if seen.quadratic else negative_part(-hessian) - hessian
-            )
-            link, gain = links.weigh(link, weight)
-            return link, level + gain
         if seen.term is None:
             residual = seen.residual(x, which)
             operator = None if seen.complete else torch.diag_embed(seen.seen[which].to(x.dtype))
         else:
-            residual, jacobian = linearise(lambda x: seen.residual(x, which), x)
-            self._check(name, t, x, residual, operator := -jacobian)
-        link, log_scale = links.observe(link, operator, residual, seen.cov(which))
-        if seen.complete:
-            return link, log_scale
-        return link, log_scale + (~seen.seen[which]).sum(-1).double() * math.log(2 * math.pi) / 2
+            residual, jacobian = self._linearise(lambda x: seen.residual(x, which), x)
+            self._check(seen.name, seen.clock[which], x, residual, operator := -jacobian)
+        return Sight(
+            operator, residual, seen.cov(which), None if seen.complete else seen.seen[which]
+        )
+
+    def _observe(self, link: Link, x: Tensor, which: slice) -> Observed:
+        seen = self.model.likelihood
+        assert seen is not None
+        if seen.gaussian:
+            sight = self._sight(x, which)
+            found = links.observe(link, sight.operator, sight.residual, sight.cov)
+            if self.check and not found.values.sum().isfinite():
+                variances, axes, scale = sight.spread(link.noise)
+                later = (self.grid.observed[which] > 0).to(x.device)  # t0 is left to `opening`
+                fixed = (variances[..., 0] == 0) & later.view(-1, *[1] * (x.ndim - 2))
+                refuse(sight, fixed, axes[..., 0], scale, seen.times[which])
+            return found._replace(log_scale=sight.without_gaps(found.log_scale))
+        level, slope, hessian = taylor(lambda x: seen(x, which), x)
+        self._check(seen.name, seen.clock[which], x, level, slope, hessian)
+        weight = Weight(slope, -hessian if seen.quadratic else negative_part(-hessian) - hessian)
+        link, gain = links.weigh(link, weight)
+        return Observed.nowhere(link, 0)._replace(log_scale=level + gain)
 
     def _finish(self, link: Link, x: Tensor) -> Scaled:
         assert self.model.terminal is not None
@@ -143,8 +203,12 @@ class Linearisation:
         )
 
 
-def _merged(whole: Scaled, places: Tensor, part: Scaled) -> Scaled:
-    """With some links replaced, and the constants that they gained."""
-    places = places.to(whole[1].device)
-    link = each(lambda old, new: old.index_put((places,), new), whole[0], part[0])
-    return link, whole[1].index_put((places,), part[1], accumulate=True)
+def _widened(matrix: Tensor, x: Tensor) -> Tensor:
+    """With as many leading axes as the states `x`."""
+    return matrix[(None,) * (x.ndim + 1 - matrix.ndim)]
+
+
+def _merged(places: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """With some times replaced."""
+    shape = torch.broadcast_shapes(old.shape[1:], new.shape[1:])
+    return old.expand(-1, *shape).index_copy(0, places, new.expand(len(places), *shape))

@@ -22,12 +22,16 @@ _LINEAR_TOL = 1e-7  # a linear problem refines in parallel, so accuracy is cheap
 
 
 class Pass(NamedTuple):
-    """On one grid: a reference path, the chain of deviations from it, and log Z `(1, *batch)`."""
+    """On one grid: a reference path, the chain of deviations from it, and log Z `(1, *batch)`.
+
+    `rounding` is the error of log Z.
+    """
 
     grid: TimeGrid
     x: Tensor
     chain: LinearChain
     log_z: Tensor
+    rounding: Tensor | float = 0.0
 
 
 def refined(
@@ -71,8 +75,14 @@ def refined(
             break
         grid, done = grid.halved(), done + 1
 
-    reliable = worst <= settings.tol
+    rounding = sum((one.rounding for one in passes), torch.zeros_like(passes[0].log_z))[0]
+    reliable = worst.maximum(rounding) <= settings.tol
     missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
+    if rounding.max() > worst.max():
+        missed = (
+            f"Rounding leaves an error of {rounding.max():.3g} in log Z, above `tol`: the spreads "
+            "or the values differ too much in size. Narrow the widest, or widen the narrowest"
+        )
     times = (
         passes[0].grid.plot_times(127) if model.schedule.outputs is None else model.schedule.outputs
     )
@@ -81,7 +91,7 @@ def refined(
     law = model, times, levels, order, torch.ones_like(log_z)
     return Posterior(
         log_z[0].to(model.dtype),
-        (error + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
+        (error + rounding + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
         if model.linear
         else None,
         reliable,

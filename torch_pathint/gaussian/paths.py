@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
 from torch_pathint.numerics.extrapolation import extrapolate
-from torch_pathint.numerics.linear_chain import LinearChain
+from torch_pathint.numerics.linear_chain import LinearChain, Split
 from torch_pathint.numerics.matrices import mv, root
 from torch_pathint.numerics.quadrature import dense_rule, normal_rule
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -46,6 +46,12 @@ class Mixture(Marginals):
     @cached_property
     def _spreads(self) -> Tensor:
         return self._limit(lambda level: level.chain.filtered.cov)
+
+    def split(self) -> Split:
+        """The filter of each component in float64, with any wide part kept apart."""
+        cov = self._limit(lambda level: level.chain.split.cov)
+        wide = self._limit(lambda level: level.chain.split.root)
+        return Split(self._limit(lambda level: level.x + level.chain.split.mean), cov, wide)
 
     def _recorded(self, x: Tensor) -> Tensor:
         """The recorded values, with one last axis, of states `(K, n, *batch, d)`."""

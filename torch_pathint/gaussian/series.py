@@ -1,7 +1,6 @@
 """A linear model that does not change with time, weighted by Gaussian observations alone."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,18 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_pathint.gaussian.linearisation import Linearisation
+from torch_pathint.gaussian.sights import Sight
 from torch_pathint.model.model import Model
 from torch_pathint.numerics import links
 from torch_pathint.numerics.arrays import compact
-from torch_pathint.numerics.derivatives import linearise
-from torch_pathint.numerics.lazy import lazy
-from torch_pathint.numerics.links import Link, Scaled
-from torch_pathint.numerics.matrices import diagonal, mv
+from torch_pathint.numerics.links import Link, Observed
+from torch_pathint.numerics.matrices import diagonal, dot, mv, scales, whitener
 from torch_pathint.numerics.scan import each, joined, rows
 from torch_pathint.numerics.timegrid import TimeGrid
 
-_BLOCK = 64  # observed numbers
-_GROWTH = 1e7  # of a variance within a block, beyond which rounding would show
+_GROWTH = 1e4  # of a variance within a block, beyond which rounding would show
 
 
 class Series(Linearisation):
@@ -53,57 +50,45 @@ class Series(Linearisation):
             self.x = self.x.expand(1, 1, *model.origin.shape)
             self._expand()
         self.cov, self.seen = seen.cov(slice(None)), compact(seen.seen)
-        self.direct = seen.term is None and seen.complete
+        self.complete, self.direct = seen.complete, seen.term is None and seen.complete
 
     def _expand(self) -> None:
         seen, x = self.model.likelihood, self.x
         assert seen is not None
         self.start = self._start(x)
         self.steps = self._move(slice(None), x.expand(len(self.times), *x.shape[1:]))[0]
-        level, self.operator = linearise(lambda x: seen.expected(x, slice(1)), x)
+        level, self.operator = self._linearise(lambda x: seen.expected(x, slice(1)), x)
         self._check(seen.name, seen.clock, x, level, self.operator)
         self.residuals = seen.values - level
 
-    @lazy
-    def whole(self) -> Scaled:
-        return self.links(slice(None))
-
-    def links(self, nodes: slice) -> Scaled:
-        """The links to some nodes, and their log constants."""
-        kind = self.kind[nodes]
-        link = rows(each(joined, self.start, self.steps), kind)
-        first, stop, _ = nodes.indices(len(self.kind))
-        which = self._rows(first, stop)
-        places = (self.grid.observed[which] - first).to(kind.device)
+    def _sight(self, x: Tensor, which: slice) -> Sight:
         seen, cov = (part[which] if len(part) > 1 else part for part in (self.seen, self.cov))
-        residuals = self.residuals[which] * seen
-        operator = None if self.direct else self.operator * seen[..., None]
-        weighed, gain = links.observe(rows(link, places), operator, residuals, cov)
-        gain = gain + (~seen).sum(-1).double() * math.log(2 * math.pi) / 2
+        if self.complete:
+            return Sight(None if self.direct else self.operator, self.residuals[which], cov, None)
+        return Sight(self.operator * seen[..., None], self.residuals[which] * seen, cov, seen)
 
-        def merged(old: Tensor, new: Tensor) -> Tensor:
-            shape = torch.broadcast_shapes(old.shape[1:], new.shape[1:])
-            return old.expand(-1, *shape).index_copy(0, places, new.expand(-1, *shape))
+    def links(self, stop: int | None = None) -> Observed:
+        """The links to the first nodes, or to all."""
+        link = rows(each(joined, self.start, self.steps), kind := self.kind[:stop])
+        x = self.x.expand(len(kind), *self.x.shape[1:])
+        return self._observed((link, x.new_zeros(())), x, 0)
 
-        return each(merged, link, weighed), merged(torch.zeros_like(link.offset[..., 0]), gain)
+    def parts(self, size: int) -> list[Observed]:
+        """The first link, and the others up to the last observation in a few parts.
 
-    def log_z(self) -> tuple[Tensor, Tensor]:
-        """log Z `(1, *batch)`, and the size of the terms that were summed to give it."""
+        Equal links go in blocks of `size` observed numbers.
+        """
         count, end = len(self.residuals), int(self.grid.observed[-1]) + 1
         first = end - count  # of the nodes that are all observed, alike, after equal steps
         first += int(first == 0 or self.kind[first] != self.kind[end - 1])
         regular = int(self.grid.observed[0]) == end - count and len(self.cov) == len(self.seen) == 1
+        blocks = []
         if regular and end - first > 8 and (self.kind[first:end] == self.kind[end - 1]).all():
             step = rows(self.steps, self.kind[end - 1 : end] - 1)
-            blocks = _blocks(step, self.operator, self.cov, self.residuals[first - end :])
-            parts = [self.links(slice(first)), *blocks]
-        else:
-            parts = [self.whole if end == len(self.kind) else self.links(slice(end))]
-        size = functools.reduce(torch.add, (logs.detach().abs().sum(0) for _, logs in parts))
-        whole = links.reduce(*parts[0])
-        for part in parts[1:]:
-            whole = links.join(whole, links.reduce(*part))
-        return whole[1][0], size
+            blocks = _blocks(step, self.operator, self.cov, self.residuals[first - end :], size)
+        head = self.links(first if blocks else max(end, 2))
+        parts = [rows(head, slice(1)), rows(head, slice(1, None)), *blocks]
+        return [part for part in parts if len(part.values)]
 
 
 class _Block(NamedTuple):
@@ -124,31 +109,31 @@ class _Block(NamedTuple):
             carry @ self.cov @ carry.mT + pad(later.cov, (seen, 0, seen, 0)),
         )
 
-    def given(self, values: Tensor) -> Scaled:
+    def given(self, values: Tensor) -> Observed:
         """The links across the block, for any number of sets of its observations."""
         n = values.shape[-1]
-        factor = torch.linalg.cholesky_ex(self.cov[..., :n, :n]).L
-        whiten = torch.linalg.solve_triangular(factor, torch.eye(n).to(factor), upper=False)
+        whiten = whitener(self.cov[..., :n, :n])
         seen, gain = whiten @ self.matrix[..., :n, :], self.cov[..., n:, :n] @ whiten.mT
         z = mv(whiten, values) - mv(whiten, self.offset[..., :n, 0])
+        noise = self.cov[..., n:, n:] - gain @ gain.mT
         link = Link(
             self.matrix[..., n:, :] - gain @ seen,
             self.offset[..., n:, 0] + mv(gain, z),
-            self.cov[..., n:, n:] - gain @ gain.mT,
-            mv(seen.mT, z),
-            seen.mT @ seen,
+            noise,
+            torch.zeros_like(noise[..., 0]),
+            torch.zeros_like(noise),
         )
-        log_peak = -diagonal(factor).log().sum(-1) - n * math.log(2 * math.pi) / 2
-        return link, log_peak - torch.linalg.vecdot(z, z) / 2
+        sizes = diagonal(whiten.detach()) * scales(self.cov)[..., :n]
+        return Observed.whitened(link, whiten, seen, z, dot(sizes, sizes))
 
 
-def _blocks(step: Link, operator: Tensor, cov: Tensor, values: Tensor) -> list[Scaled]:
+def _blocks(step: Link, operator: Tensor, cov: Tensor, values: Tensor, most: int) -> list[Observed]:
     """Equal steps, each observed, as a few long ones: most of one size, and one for the rest."""
     (p, d), count = operator.shape[-2:], len(values)
     both = torch.cat([operator, torch.eye(d).to(operator).expand(*operator.shape[:-2], d, d)], -2)
     noise = both @ step.noise @ both.mT + pad(cov, (0, d, 0, d))
     powers = [_Block(both @ step.transition, both @ step.offset[..., None], noise)]
-    while 2 ** len(powers) <= min(count, _BLOCK // p):
+    while 2 ** len(powers) <= min(count, most // p):
         doubled = powers[-1].then(powers[-1])
         if (diagonal(doubled.cov)[..., -d - p : -d] > _GROWTH * diagonal(noise)[..., :p]).any():
             break

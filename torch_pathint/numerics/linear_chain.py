@@ -29,6 +29,17 @@ class Normal(NamedTuple):
     cov: Tensor
 
 
+class Split(NamedTuple):
+    """N(mean, cov + root root^T), where forming the sum might lose the digits of `cov`."""
+
+    mean: Tensor
+    cov: Tensor
+    root: Tensor
+
+    def summed(self) -> Normal:
+        return Normal(self.mean, self.cov + mm(self.root, self.root.mT))
+
+
 class _Affine(NamedTuple):
     matrix: Tensor
     offset: Tensor
@@ -96,7 +107,12 @@ class LinearChain:
     @lazy
     def log_z(self) -> Tensor:
         """The log of the integral over all states."""
-        return links.log_tilt(self.links, self.future).sum(0)
+        return self.gains.sum(0)
+
+    @lazy
+    def gains(self) -> Tensor:
+        """Each link's share of `log_z`."""
+        return links.log_tilt(self.links, self.future)
 
     @lazy
     def log_volume(self) -> Tensor:
@@ -114,6 +130,10 @@ class LinearChain:
 
     @lazy
     def cov(self) -> Tensor:
+        return self._walked_cov
+
+    @lazy
+    def _walked_cov(self) -> Tensor:
         matrix, noise = self.smoothed.transition, self.smoothed.noise
         found = scan(
             _Affine(matrix[1:], noise[1:]),
@@ -128,6 +148,11 @@ class LinearChain:
         """The law of each state under the links up to it."""
         start = Normal(self.links.offset[:1], self.links.noise[:1])
         return laws(rows(self.links, slice(1, None)), start)
+
+    @lazy
+    def split(self) -> Split:
+        """`filtered`, with any wide part kept apart."""
+        return Split(*self.filtered, torch.zeros_like(self.filtered.cov))
 
     def fluctuations(self, n: int, generator: torch.Generator) -> Tensor:
         """Draws of the deviation from the mean, with the n draws on the second axis."""

@@ -7,6 +7,9 @@ A link is the kernel
 Links are closed under composition, which is what makes time parallel. No formula inverts `noise`
 or `curvature`, so the first may be singular and the second indefinite. Constant factors are left
 out; the functions that produce one return its logarithm.
+
+Digits are lost where a wide noise meets a sharp weight. A *strain* bounds the factor by which that
+magnifies rounding, and a *doubt* bounds the error of a logarithm, in units of one rounding.
 """
 
 import math
@@ -16,6 +19,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.numerics.matrices import (
+    diagonal,
     dot,
     inverse,
     log_det,
@@ -23,8 +27,13 @@ from torch_pathint.numerics.matrices import (
     mv,
     plus_identity,
     sandwich,
+    scales,
     symmetric,
+    total,
+    whitener,
 )
+
+SINGULAR = 1e-13  # a share of a number that its rounding could account for
 
 
 class Link(NamedTuple):
@@ -45,6 +54,45 @@ class Weight(NamedTuple):
 Scaled = tuple[Link, Tensor]  # links, and the logs of their constants
 
 
+class Observed(NamedTuple):
+    """Links times exp(log_scale - |rows x - values|^2 / 2).
+
+    This square-root form of a weight keeps the digits that its slope and curvature lose.
+    """
+
+    link: Link
+    log_scale: Tensor
+    rows: Tensor
+    values: Tensor
+    strain: Tensor  # of the observations
+
+    @staticmethod
+    def nowhere(link: Link, p: int) -> "Observed":
+        """With room for p observed numbers at each link."""
+        *lead, d = link.offset.shape
+        zero, shape = link.offset.new_zeros(()), (lead[0], *[1] * (len(lead) - 1))
+        rows, values = zero.expand(*shape, p, d), zero.expand(*shape, p)
+        return Observed(link, zero.expand(shape), rows, values, zero.expand(shape))
+
+    @staticmethod
+    def whitened(
+        link: Link, whiten: Tensor, rows: Tensor, values: Tensor, strain: Tensor
+    ) -> "Observed":
+        """The density is NaN if rounding alone keeps the observations from being singular."""
+        values = torch.where(strain[..., None] < 1 / SINGULAR, values, torch.nan)
+        log_scale, strain = (
+            v.expand(len(values), *v.shape[1:]) for v in (log_peak(whiten), strain)
+        )
+        return Observed(link, log_scale, rows, values, strain)
+
+    def scaled(self) -> Scaled:
+        link, log_scale, rows, values, _ = self
+        if rows.shape[-2] == 0:
+            return link, log_scale
+        slope, curvature = link.slope + mv(rows.mT, values), link.curvature + mm(rows.mT, rows)
+        return link._replace(slope=slope, curvature=curvature), log_scale - dot(values, values) / 2
+
+
 def unweighted(transition: Tensor, offset: Tensor, noise: Tensor) -> Link:
     return Link(transition, offset, noise, torch.zeros_like(offset), torch.zeros_like(noise))
 
@@ -56,6 +104,17 @@ def weight_of(link: Link) -> Weight:
 def pivot(link: Link, after: Weight) -> Tensor:
     """The matrix by which a weight on x' narrows the link's noise."""
     return plus_identity(mm(link.noise, after.curvature))
+
+
+def strain(noise: Tensor, curvature: Tensor) -> Tensor:
+    """Of `pivot`. With one coordinate nothing cancels."""
+    products = dot(diagonal(noise.detach()), diagonal(curvature.detach()).abs())
+    return products if noise.shape[-1] > 1 else torch.zeros_like(products)
+
+
+def doubt(noise: Tensor, curvature: Tensor, gain: Tensor) -> Tensor:
+    """Of the `gain` that `log_tilt` gave."""
+    return (1 + strain(noise, curvature)) * (1 + gain.detach().abs())
 
 
 def _pull_back(link: Link, after: Weight, transition: Tensor) -> Weight:
@@ -120,36 +179,54 @@ def join(first: Scaled, second: Scaled) -> Scaled:
     return chained(weighed, second[0]), first[1] + second[1] + gain
 
 
-def reduce(chain: Link, log_scale: Tensor) -> Scaled:
-    """The one link across a whole chain. A field of length 1 in time is shared by all links."""
+def doubted_join(first: Scaled, second: Scaled) -> tuple[Scaled, Tensor]:
+    """`join`, and its doubt summed over time."""
+    weighed, gain = weigh(first[0], weight_of(second[0]))
+    found = chained(weighed, second[0]), first[1] + second[1] + gain
+    return found, doubt(first[0].noise, second[0].curvature, gain).sum(0)
+
+
+def reduce(chain: Link, log_scale: Tensor) -> tuple[Scaled, Tensor]:
+    """The one link across a whole chain, and the doubt of its constant.
+
+    A field of length 1 in time is shared by all links.
+    """
 
     def part(which: slice) -> Scaled:
         return Link(*(f[which] if len(f) > 1 else f for f in chain)), log_scale[which]
 
     if (n := len(log_scale)) == 1:
-        return chain, log_scale
-    whole = reduce(*join(part(slice(0, n - 1, 2)), part(slice(1, n, 2))))
-    return join(whole, part(slice(n - 1, n))) if n % 2 else whole
+        return (chain, log_scale), log_scale.new_zeros(())
+    pairs, early = doubted_join(part(slice(0, n - 1, 2)), part(slice(1, n, 2)))
+    whole, late = reduce(*pairs)
+    whole, last = doubted_join(whole, part(slice(n - 1, n))) if n % 2 else (whole, 0)
+    return whole, early + late + last
 
 
-def observe(link: Link, operator: Tensor | None, value: Tensor, cov: Tensor) -> Scaled:
+def reach(noise: Tensor, operator: Tensor | None, cov: Tensor) -> Tensor:
+    """The largest sd that each observed number could have, if nothing in it cancelled."""
+    spread = scales(noise)
+    return scales(cov) + (spread if operator is None else mv(operator.detach().abs(), spread))
+
+
+def observe(link: Link, operator: Tensor | None, value: Tensor, cov: Tensor) -> Observed:
     """The link times N(value; operator x', cov). `cov` may be singular, and None observes x'."""
     if operator is None:
-        precision = inverse(spread := link.noise + cov)
-        keep, seen, surprise = mm(cov, precision), link.transition, value - link.offset
-        cross, noise = link.noise, mm(keep, link.noise)
+        whiten = whitener(link.noise + cov)
+        cross, keep = mm(link.noise, whiten.mT), mm(mm(cov, whiten.mT), whiten)
+        seen, surprise, noise = link.transition, value - link.offset, mm(keep, link.noise)
     else:
-        cross = mm(link.noise, operator.mT)
-        precision = inverse(spread := mm(operator, cross) + cov)
-        keep = plus_identity(-mm(gain := mm(cross, precision), operator))
+        whiten = whitener(mm(operator, cross := mm(link.noise, operator.mT)) + cov)
+        keep = plus_identity(-mm(gain := mm(cross := mm(cross, whiten.mT), whiten), operator))
         seen, surprise = mm(operator, link.transition), value - mv(operator, link.offset)
         noise = sandwich(keep, link.noise) + sandwich(gain, cov)  # Joseph's form
-    scaled = mv(precision, surprise)
-    observed = Link(
-        mm(keep, link.transition),
-        link.offset + mv(cross, scaled),
-        symmetric(noise),
-        link.slope + mv(seen.mT, scaled),
-        link.curvature + symmetric(sandwich(seen.mT, precision)),
-    )
-    return observed, -(dot(surprise, scaled) + log_det(2 * math.pi * spread)) / 2
+    values = mv(whiten, surprise)
+    moved = mm(keep, link.transition), link.offset + mv(cross, values), symmetric(noise)
+    sizes = mv(whiten.detach().abs(), reach(link.noise, operator, cov))
+    link = Link(*moved, *weight_of(link))
+    return Observed.whitened(link, whiten, mm(whiten, seen), values, dot(sizes, sizes))
+
+
+def log_peak(whiten: Tensor) -> Tensor:
+    """The largest log-density of the normal law that has this `whitener`."""
+    return total(diagonal(whiten).log()) - whiten.shape[-1] * math.log(2 * math.pi) / 2

@@ -7,6 +7,7 @@ Nothing here raises on a singular matrix: one bad batch member must not stop the
 import torch
 from torch import Tensor
 
+EPS = torch.finfo(torch.float64).eps
 _JITTER = 1e-11
 
 
@@ -81,6 +82,20 @@ def log_det(a: Tensor) -> Tensor:
     return torch.logdet(a)
 
 
+def whitener(cov: Tensor) -> Tensor:
+    """The lower triangular `W` with `W cov W^T = I`; not finite unless `cov` is definite."""
+    if cov.shape[-1] == 1:
+        return cov.rsqrt()
+    factor, failed = torch.linalg.cholesky_ex(cov)
+    unit = torch.where(failed[..., None, None] == 0, eye(cov), torch.nan)
+    return torch.linalg.solve_triangular(factor, unit, upper=False)
+
+
+def scales(a: Tensor) -> Tensor:
+    """The roots of the diagonal, which bound the entries and their rounding. No gradient."""
+    return diagonal(a.detach()).abs().sqrt()
+
+
 def _correlation(cov: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Free of units, so that one jitter suits coordinates of any scale."""
     variance = diagonal(cov).abs()
@@ -89,17 +104,28 @@ def _correlation(cov: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return cov / (scale[..., :, None] * scale[..., None, :]), scale, varies
 
 
-def root(cov: Tensor) -> Tensor:
+def root(cov: Tensor, jitter: float = _JITTER) -> Tensor:
     """A differentiable `L` with `L L^T = cov`, for covariances that may be singular."""
     correlation, scale, varies = _correlation(cov)
     if cov.shape[-1] == 1:
         return (scale * varies)[..., None]
-    factor, failed = torch.linalg.cholesky_ex(correlation + _JITTER * eye(cov))
+    factor, failed = torch.linalg.cholesky_ex(correlation + jitter * eye(cov))
     if failed.any():  # rounding has left an eigenvalue below zero
         correlation = correlation.nan_to_num(0, 0, 0)
         lowest = torch.linalg.eigvalsh(correlation.detach())[..., :1, None].clamp(max=0)
         factor = torch.linalg.cholesky_ex(correlation + (_JITTER - 2 * lowest) * eye(cov)).L
     return (scale * varies)[..., None] * factor
+
+
+def side_by_side(*blocks: Tensor) -> Tensor:
+    """The columns of all, with the leading axes broadcast."""
+    shape = torch.broadcast_shapes(*(block.shape[:-1] for block in blocks))
+    return torch.cat([block.expand(*shape, -1) for block in blocks], -1)
+
+
+def squared_up(wide: Tensor) -> Tensor:
+    """A square root of `wide wide^T`, which is never formed. Right to the first derivative."""
+    return wide @ torch.linalg.qr(wide.detach().mT).Q
 
 
 def symmetric_root(a: Tensor) -> Tensor:

@@ -6,13 +6,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-Steps = TypeVar("Steps", bound=tuple[Tensor, ...])
+Steps = TypeVar("Steps", bound=tuple[Any, ...])
 State = TypeVar("State", bound=tuple[Tensor, ...])
 
 
 def each(function: Callable[..., Tensor], *records: Any) -> Any:
-    """Apply a function field by field to named tuples of tensors."""
-    return type(records[0])(*map(function, *records))
+    """Apply a function field by field to named tuples of tensors, which may be nested."""
+    found = [
+        each(function, *fields) if isinstance(fields[0], tuple) else function(*fields)
+        for fields in zip(*records, strict=True)
+    ]
+    return type(records[0])(*found)
 
 
 def rows(record: Steps, index: int | slice | Tensor) -> Steps:
@@ -22,7 +26,9 @@ def rows(record: Steps, index: int | slice | Tensor) -> Steps:
 
 def joined(*parts: Tensor) -> Tensor:
     """Concatenate along time, and broadcast along the other axes."""
-    shape = torch.broadcast_shapes(*(part.shape[1:] for part in parts))
+    if len(shapes := {part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    shape = torch.broadcast_shapes(*shapes)
     return torch.cat([part.expand(-1, *shape) for part in parts])
 
 
