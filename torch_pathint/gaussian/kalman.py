@@ -14,11 +14,11 @@ from torch_pathint.gaussian.passes import Pass, refined
 from torch_pathint.gaussian.series import Series
 from torch_pathint.model.model import Model
 from torch_pathint.numerics import links
-from torch_pathint.numerics.arrays import count
+from torch_pathint.numerics.arrays import compact, count
 from torch_pathint.numerics.augmented import Augmented
 from torch_pathint.numerics.linear_chain import Deferred, LinearChain
 from torch_pathint.numerics.links import Observed
-from torch_pathint.numerics.matrices import EPS
+from torch_pathint.numerics.matrices import EPS, mv, total
 from torch_pathint.numerics.scan import rows
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
@@ -84,7 +84,7 @@ def _series(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | 
     if _holds(series, series.x, future.curvature, doubt + parts[0].strain[0], whole[1]):
         chain = Deferred(lambda: series.links().scaled()[0], x.shape)
         log_z = whole[1].expand_as(x[:1, ..., 0])[0]
-        return Pass(grid, x, chain, log_z, _rounding(parts, log_z, EPS * doubt))
+        return Pass(grid, x, chain, log_z, _rounding(parts, x, log_z, EPS * doubt))
     opening, parts = series.opening(series.x), series.parts(_WIDE_BLOCK)
     if not all(part.values.sum().isfinite() for part in parts[1:]):
         series.links()  # names the observation
@@ -110,7 +110,9 @@ def _solved(linearisation: Linearisation, x: Tensor, found: Observed, measure: b
     log_z, curvature = log_scale.sum(0) + chain.log_z, chain.future.curvature
     doubt = links.doubt(link.noise, curvature, chain.gains).sum(0)
     if _holds(linearisation, x[:1], curvature[:1], doubt + found.strain[0], log_z):
-        solved = Pass(linearisation.grid, x, chain, log_z, _rounding([found], log_z, EPS * doubt))
+        solved = Pass(
+            linearisation.grid, x, chain, log_z, _rounding([found], x, log_z, EPS * doubt)
+        )
     else:
         opening = linearisation.opening(x[:1])
         solved = _augmented(linearisation, x, [opening.before(found)], opening.root, measure)
@@ -134,7 +136,7 @@ def _extended(
             sharpest = later.curvature[: model.dim].sum(0, keepdim=True)
             if _holds(extended, x[:1], sharpest, doubt + found.strain[0], log_z):
                 return Pass(
-                    grid, x, LinearChain(link), log_z, _rounding([found], log_z, EPS * doubt)
+                    grid, x, LinearChain(link), log_z, _rounding([found], x, log_z, EPS * doubt)
                 )
     x, found, _ = (wide := WideExtended(model, grid, euler)).run(guess)
     return _augmented(wide, x, [found], wide.root, measure)
@@ -155,13 +157,17 @@ def _augmented(
 ) -> Pass:
     chain = Augmented(lambda: parts, root, linearisation.costs)
     _require_finite((log_z := chain.log_z.expand_as(x[0, ..., 0])).isfinite())
-    rounding = _rounding(parts, log_z, chain.rounding) if measure else 0.0
+    rounding = _rounding(parts, x, log_z, chain.rounding) if measure else 0.0
     return Pass(linearisation.grid, x, chain, log_z, rounding)
 
 
-def _rounding(parts: list[Observed], log_z: Tensor, solving: Tensor) -> Tensor:
-    """The error of `solving` for log Z, and that of the links, which grows with the misfit."""
-    strain = sum(part.strain.sum(0) for part in parts)
+def _rounding(parts: list[Observed], x: Tensor, log_z: Tensor, solving: Tensor) -> Tensor:
+    """The error of `solving` for log Z, and that of making the links about `x`.
+
+    The second grows with the misfit, for which the size of log Z per observed number stands.
+    """
+    size = compact(x.detach()).abs().amax(0, keepdim=True)
+    strain = sum((part.strain + total(mv(part.rows.detach().abs(), size))).sum(0) for part in parts)
     numbers = sum(len(part.values) * max(1, part.values.shape[-1]) for part in parts)
     return solving + EPS * strain * (1 + log_z.detach().abs() / numbers)
 

@@ -155,9 +155,8 @@ class Linearisation:
         else:
             residual, jacobian = self._linearise(lambda x: seen.residual(x, which), x)
             self._check(seen.name, seen.clock[which], x, residual, operator := -jacobian)
-        return Sight(
-            operator, residual, seen.cov(which), None if seen.complete else seen.seen[which]
-        )
+        present = None if seen.complete else seen.seen[which]
+        return Sight(operator, residual, seen.values[which], seen.cov(which), present)
 
     def _observe(self, link: Link, x: Tensor, which: slice) -> Observed:
         seen = self.model.likelihood

@@ -59,13 +59,14 @@ class Series(Linearisation):
         self.steps = self._move(slice(None), x.expand(len(self.times), *x.shape[1:]))[0]
         level, self.operator = self._linearise(lambda x: seen.expected(x, slice(1)), x)
         self._check(seen.name, seen.clock, x, level, self.operator)
-        self.residuals = seen.values - level
+        self.values, self.residuals = seen.values, seen.values - level
 
     def _sight(self, x: Tensor, which: slice) -> Sight:
         seen, cov = (part[which] if len(part) > 1 else part for part in (self.seen, self.cov))
+        residual, values = self.residuals[which], self.values[which]
         if self.complete:
-            return Sight(None if self.direct else self.operator, self.residuals[which], cov, None)
-        return Sight(self.operator * seen[..., None], self.residuals[which] * seen, cov, seen)
+            return Sight(None if self.direct else self.operator, residual, values, cov, None)
+        return Sight(self.operator * seen[..., None], residual * seen, values, cov, seen)
 
     def links(self, stop: int | None = None) -> Observed:
         """The links to the first nodes, or to all."""

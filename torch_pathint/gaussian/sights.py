@@ -6,11 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import DivergenceError
+from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.numerics.links import SINGULAR, reach
 from torch_pathint.numerics.matrices import dot, eye, mv, sandwich
 
 _AGREES = 1e-6  # a share of a value that rounding to float32 could account for
+_FAULTS = (
+    "fix something that has had no noise since the step before, which `Kalman` cannot weigh. If "
+    "they are redundant, leave them out (NaN); otherwise give them a larger `std`",
+    "are redundant: one follows from the others, so together they have no density. Leave one out "
+    "(NaN), or give it a larger `std`",
+    "are inconsistent: one is redundant, as it follows from the others, but its value disagrees "
+    "with them. Correct it, or give them a larger `std`",
+)
 
 
 class Sight(NamedTuple):
@@ -18,6 +26,7 @@ class Sight(NamedTuple):
 
     operator: Tensor | None
     residual: Tensor
+    values: Tensor  # as they were given
     cov: Tensor
     seen: Tensor | None  # which values are present, if any is not
 
@@ -45,30 +54,18 @@ class Sight(NamedTuple):
 
 @torch.no_grad()
 def refuse(sight: Sight, fixed: Tensor, shares: Tensor, scale: Tensor, times: Tensor) -> None:
-    """Explain the first place where the sum of `shares * values / scale` is `fixed`, if any is."""
+    """Raise if anywhere the sum of `shares * values / scale` is `fixed` beforehand."""
     if not fixed.any():
         return
-    lead = torch.broadcast_shapes(fixed.shape, sight.residual.shape[:-1])
-    place = tuple(fixed.expand(lead).nonzero()[0].tolist())
-    shares, scale, residual = (v.expand(*lead, -1)[place] for v in (shares, scale, sight.residual))
-    scale = torch.where(scale > 0, scale, 1)
-    operator = sight.matrix.expand(*lead, -1, -1)[place]
-    weights = shares * (involved := shares.abs() > _AGREES) / scale
-    columns = involved.nonzero()[:, 0].tolist()
-    where = f"t = {times[place[0]]:.10g} (columns {columns} of `values`)"
-    left = mv(operator.mT, weights).abs() > _AGREES * mv(operator.mT.abs(), weights.abs())
-    if left.any() or len(columns) == 1:
-        raise DivergenceError(
-            f"The exact observation at {where} fixes something that has no noise since the step "
-            "before, so it may be redundant or inconsistent, and has no density. Leave it out "
-            "(NaN), or give it a positive `std`"
-        )
-    if dot(weights, residual).abs() > _AGREES * dot(weights.abs(), residual.abs()):
-        raise DivergenceError(
-            f"The exact observations at {where} are inconsistent: one follows from the others, "
-            "but its value disagrees with them. Correct it, or give them a larger `std`"
-        )
-    raise DivergenceError(
-        f"The exact observations at {where} are redundant: one follows from the others, so "
-        "together they have no density. Leave one out (NaN), or give it a larger `std`"
+    weights = shares * (shares.abs() > _AGREES) / torch.where(scale > 0, scale, 1)
+    sizes = sight.values.abs() + sight.residual.abs()
+    # Either the state drops out of the sum, or it has no noise in that direction.
+    left = mv(sight.matrix.mT, weights).abs() > _AGREES * mv(sight.matrix.mT.abs(), weights.abs())
+    disagrees = dot(weights, sight.residual).abs() > _AGREES * dot(weights.abs(), sizes)
+    fault = fixed * torch.where(left.any(-1), 1, torch.where(disagrees, 3, 2))
+    place = tuple((fault == fault.max()).nonzero()[0].tolist())
+    columns = weights.expand(*fault.shape, -1)[place].nonzero()[:, 0].tolist()
+    raise UnsupportedProblemError(
+        f"The observations at t = {times[place[0]]:.10g} (columns {columns} of `values`) are "
+        f"exact to within rounding, and {_FAULTS[int(fault.max()) - 1]}"
     )
