@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import mpmath
+import pretend
 import pytest
 import torch
 from known import vector
@@ -63,7 +64,7 @@ def textbook(move, look, mean, cov, values, variance, smooth=True):
 
 @dataclass
 class Linear:
-    """x' = matrix x + noise, or dx = matrix x dt + noise if `continuous`; y = operator x + error."""
+    """x' = matrix x + noise, or dx = matrix x dt + noise if `continuous`; `operator` x is seen."""
 
     matrix: torch.Tensor
     sigma: torch.Tensor
@@ -276,6 +277,49 @@ def test_a_quadratic_cost_is_one_more_observation():
     post, truth = tp.solve(problem, times=range(6)), model.truth()
     assert_log_z(post, truth)
     assert_moments(post.mean, post.cov, truth.smoothed)
+
+
+@pytest.mark.parametrize("build", [seasonal, hidden])
+def test_a_quadratic_log_likelihood(build):
+    model = build(1e6)
+
+    def log_likelihood(t, x, y):
+        return torch.distributions.Normal(x @ model.operator.T, model.std, False).log_prob(y)
+
+    times, truth = range(len(model.values)), model.truth()
+    seen = tp.Observations(times, model.values, log_likelihood=log_likelihood)
+    model.sigma.requires_grad_()
+    post = tp.solve(model.problem().replace(observations=seen), tp.Kalman(), times=times)
+    assert_log_z(post, truth)
+    assert_moments(post.filtered.mean, post.filtered.cov, truth.filtered)
+    assert_moments(post.mean, post.cov, truth.smoothed)
+    if build is hidden:
+        with pytest.raises(RuntimeError, match="swamp the gradient"):
+            post.log_z.backward()
+    else:
+        slope = torch.autograd.grad(post.log_z, model.sigma)[0] @ model.sigma
+        right = (model.truth(False, 1 + mp.mpf(1e-20)).log_z - truth.log_z) / 1e-20
+        assert slope.item() == pytest.approx(float(right), rel=1e-6)
+
+
+@pytest.mark.parametrize("build", [seasonal, sharp, hidden])
+@pytest.mark.parametrize("bend", [None, 1e-3])
+def test_the_device_is_followed(build, bend, monkeypatch):
+    monkeypatch.setattr(torch, "Generator", pretend.Generator)
+    model = build(1e6)
+    with pretend.Accelerator():
+        there = {name: getattr(model, name).to(pretend.DEVICE) for name in ("matrix", "operator")}
+        problem = replace(model, **there).problem().to(pretend.DEVICE)
+        if bend:
+            problem = problem.replace(terminal=lambda x: bend * (x[..., 0] / 40).cosh())
+        post = tp.solve(problem, tp.Kalman())
+        seen = problem.observations
+        online = tp.OnlineFilter(
+            problem.replace(observations=None, terminal=None), std=model.std, operator=seen.operator
+        )
+        online.update(0, 1.0).update(1, 1.0)
+        found = post.log_z, post.reliable, post.cov, post.filtered.cov, post.sample(2), online.cov
+        assert all(result.device == pretend.DEVICE for result in found)
 
 
 def test_fit_finds_the_true_maximum():

@@ -51,9 +51,9 @@ class Extended(Linearisation):
         """All nodes. A `guess` of the mean saves rounds. With `explain`, NaN raises its cause."""
         steps, x = self.grid.steps, self.model.start.mean.double()
         x, self.check = x.expand(1, 1, *self.model.origin.shape), explain
-        source, self.check = self._source(x), False
+        begun, self.check = self._first(x), False
         singly = self._explained if explain else self._singly
-        found = [singly(range(1), source)]
+        found = [singly(range(1), begun)]
         guess = x.expand(steps + 1, *x.shape[1:]) if guess is None else guess
         try:
             found.extend(self._in_windows(found[0], guess[:-1]))
@@ -64,7 +64,7 @@ class Extended(Linearisation):
             found.append(singly(nodes, rows(found[-1], slice(-1, None))))
         return each(joined, *found)
 
-    def _source(self, x: Tensor) -> Stretch:
+    def _first(self, x: Tensor) -> Stretch:
         """The first link, and the law of what it leads from."""
         zero = torch.zeros_like(x)
         first = self._observed((self._start(x), zero[..., 0]), x, 0)
@@ -178,9 +178,10 @@ class Extended(Linearisation):
 class WideExtended(Extended):
     """The same filter, with the start's spread kept apart from the noise as in `Augmented`."""
 
-    def _source(self, x: Tensor) -> Stretch:
-        zero, (first, self.root) = torch.zeros_like(x), self.opening(x)
-        return Stretch(x, first, Split(zero, torch.diag_embed(zero), self.root))
+    def _first(self, x: Tensor) -> Stretch:
+        first, self.source = self.opening(x)
+        mean, root = self.source
+        return Stretch(x, first, Split(mean, torch.zeros_like(root), root))
 
     def _push(self, link: Observed, law: Split) -> Split:
         link, law = (each(lambda field: field[None], record) for record in (link, law))

@@ -15,16 +15,20 @@ from torch_pathint.gaussian.series import Series
 from torch_pathint.model.model import Model
 from torch_pathint.numerics import links
 from torch_pathint.numerics.arrays import compact, count
-from torch_pathint.numerics.augmented import Augmented
+from torch_pathint.numerics.augmented import Augmented, Source
+from torch_pathint.numerics.derivatives import refuse_gradient
 from torch_pathint.numerics.linear_chain import Deferred, LinearChain
 from torch_pathint.numerics.links import Observed
-from torch_pathint.numerics.matrices import EPS, mv, total
+from torch_pathint.numerics.matrices import mv, total
+from torch_pathint.numerics.rounding import ROUNDING
 from torch_pathint.numerics.scan import rows
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
 
 _CANCELLING = 1e9  # a doubt that would leave log Z with too few digits
 _WIDE = 1e6  # a strain of the start that would leave the moments and draws with too few
+_FLAT = 1e12  # a strain of the costs that would leave a gradient with too few
+_MARGIN = 100  # on the doubt of the start, which a short series can do without at little cost
 _BLOCK, _WIDE_BLOCK = 64, 16  # observed numbers; the blocks of `Augmented` share no matrices
 
 
@@ -75,30 +79,44 @@ class Kalman(Method):
 
 def _series(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | None) -> Pass:
     series = Series(model, grid, euler)
-    x, parts = series.x.expand(grid.steps + 1, 1, *model.origin.shape), series.parts(_BLOCK)
-    *earlier, (whole, doubt) = (links.reduce(*part.scaled()) for part in parts)
-    for link, own in reversed(earlier):
-        future = whole[0]
-        whole, more = links.doubted_join(link, whole)
+    x = series.x.expand(grid.steps + 1, 1, *model.origin.shape)
+    first, *parts = series.parts(_BLOCK)
+    rest, doubt = links.reduce(*parts[0].scaled())
+    for part in parts[1:]:
+        later, own = links.reduce(*part.scaled())
+        rest, more = links.doubted_join(rest, later)
         doubt = doubt + own + more
-    if _holds(series, series.x, future.curvature, doubt + parts[0].strain[0], whole[1]):
-        chain = Deferred(lambda: series.links().scaled()[0], x.shape)
-        log_z = whole[1].expand_as(x[:1, ..., 0])[0]
-        return Pass(grid, x, chain, log_z, _rounding(parts, x, log_z, EPS * doubt))
-    opening, parts = series.opening(series.x), series.parts(_WIDE_BLOCK)
-    if not all(part.values.sum().isfinite() for part in parts[1:]):
-        series.links()  # names the observation
-    found = _augmented(series, x, [opening.link, *parts[1:]], opening.root, measure)
-    chain = Augmented(lambda: [opening.before(series.links())], opening.root, series.costs)
-    return found._replace(chain=chain)
+
+    def found(chain: LinearChain, log_z: Tensor, doubt: Tensor) -> Pass:
+        log_z = log_z.expand_as(x[0, ..., 0])
+        return Pass(grid, x, chain, log_z, _rounding(parts, x, log_z, ROUNDING * doubt))
+
+    (_whole, log_z), more = links.doubted_join(first.scaled(), rest)
+    if _holds(series, series.x, rest[0].curvature, whole := doubt + more + first.strain[0], log_z):
+        return found(Deferred(lambda: series.links().scaled()[0], x.shape), log_z[0], whole)
+    opening = series.opening(series.x)
+    chain = Augmented(lambda: [opening.before(series.links())], opening.source, costs=False)
+    # If the data narrow the start in all directions, one link can still stand for all the rest.
+    summary = Observed.nowhere(rest[0], 0)._replace(log_scale=rest[1])
+    short = Augmented(lambda: [opening.link, summary], opening.source, costs=True)
+    strain = short.cost_strain + links.strain(opening.link.link.noise, rest[0].curvature)[0]
+    own = (1 + strain) * (1 + (short.log_z - rest[1][0]).detach().abs())
+    if (doubt + _MARGIN * own < _CANCELLING).all():
+        return found(chain, short.log_z, doubt + own)
+    parts = series.parts(_WIDE_BLOCK)[1:]
+    if not all(part.values.sum().isfinite() for part in parts):
+        series.links()  # raises, and names the observation
+    return _augmented(series, x, [opening.link, *parts], opening.source, measure)._replace(
+        chain=chain
+    )
 
 
 def _exact(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | None) -> Pass:
     linearisation = Linearisation(model, grid, euler)
     x = model.origin.double().expand(grid.steps + 1, 1, *model.origin.shape)
     found = linearisation.about(x)
-    size = found.log_scale.abs().sum(0) + found.values.square().sum((0, -1)).nan_to_num(0) / 2
-    if size.max() > _CANCELLING / 1000:
+    size = found.log_scale.abs().sum(0) + found.values.square().sum((0, -1)) / 2
+    if not size.max() < _CANCELLING / 1000:
         x = x + _solved(linearisation, x, found, measure=False).chain.mean.detach()
         found = linearisation.about(x)
     return _solved(linearisation, x, found, measure)
@@ -111,11 +129,11 @@ def _solved(linearisation: Linearisation, x: Tensor, found: Observed, measure: b
     doubt = links.doubt(link.noise, curvature, chain.gains).sum(0)
     if _holds(linearisation, x[:1], curvature[:1], doubt + found.strain[0], log_z):
         solved = Pass(
-            linearisation.grid, x, chain, log_z, _rounding([found], x, log_z, EPS * doubt)
+            linearisation.grid, x, chain, log_z, _rounding([found], x, log_z, ROUNDING * doubt)
         )
     else:
         opening = linearisation.opening(x[:1])
-        solved = _augmented(linearisation, x, [opening.before(found)], opening.root, measure)
+        solved = _augmented(linearisation, x, [opening.before(found)], opening.source, measure)
     if linearisation.costs:
         _require_finite(solved.chain.definite)
     return solved
@@ -129,17 +147,24 @@ def _extended(
         with contextlib.suppress(DivergenceError, NonFiniteError):  # lost digits may be the cause
             x, found, law = (extended := Extended(model, grid, euler)).run(guess)
             link, log_scale = found.scaled()
-            (mean, cov), later = rows(law, slice(-1)), links.weight_of(rows(link, slice(1, None)))
+            (mean, cov, *_), later = (
+                rows(law, slice(-1)),
+                links.weight_of(rows(link, slice(1, None))),
+            )
             gains = links.log_tilt(links.unweighted(cov, mean, cov), later)
             log_z = log_scale.sum(0) + gains.sum(0)
             doubt = links.doubt(cov, later.curvature, gains).sum(0)
             sharpest = later.curvature[: model.dim].sum(0, keepdim=True)
             if _holds(extended, x[:1], sharpest, doubt + found.strain[0], log_z):
                 return Pass(
-                    grid, x, LinearChain(link), log_z, _rounding([found], x, log_z, EPS * doubt)
+                    grid,
+                    x,
+                    LinearChain(link),
+                    log_z,
+                    _rounding([found], x, log_z, ROUNDING * doubt),
                 )
     x, found, _ = (wide := WideExtended(model, grid, euler)).run(guess)
-    return _augmented(wide, x, [found], wide.root, measure)
+    return _augmented(wide, x, [found], wide.source, measure)
 
 
 def _holds(
@@ -153,11 +178,17 @@ def _holds(
 
 
 def _augmented(
-    linearisation: Linearisation, x: Tensor, parts: list[Observed], root: Tensor, measure: bool
+    linearisation: Linearisation, x: Tensor, parts: list[Observed], source: Source, measure: bool
 ) -> Pass:
-    chain = Augmented(lambda: parts, root, linearisation.costs)
+    chain = Augmented(lambda: parts, source, linearisation.costs)
     _require_finite((log_z := chain.log_z.expand_as(x[0, ..., 0])).isfinite())
     rounding = _rounding(parts, x, log_z, chain.rounding) if measure else 0.0
+    if linearisation.costs and log_z.requires_grad and (chain.cost_strain > _FLAT).any():
+        reason = (
+            "Rounding would swamp the gradient of log Z: the costs leave a very wide `start` free "
+            "in some direction. Narrow it, or state them as `Observations` with `std`"
+        )
+        log_z = refuse_gradient(log_z, 1, reason)
     return Pass(linearisation.grid, x, chain, log_z, rounding)
 
 
@@ -169,7 +200,7 @@ def _rounding(parts: list[Observed], x: Tensor, log_z: Tensor, solving: Tensor) 
     size = compact(x.detach()).abs().amax(0, keepdim=True)
     strain = sum((part.strain + total(mv(part.rows.detach().abs(), size))).sum(0) for part in parts)
     numbers = sum(len(part.values) * max(1, part.values.shape[-1]) for part in parts)
-    return solving + EPS * strain * (1 + log_z.detach().abs() / numbers)
+    return (solving + ROUNDING * strain * (1 + log_z.detach().abs() / numbers))[0]
 
 
 def _require_finite(fine: Tensor) -> None:

@@ -72,10 +72,13 @@ class Linearisation:
         law = Split(law.mean - x, _widened(law.cov, x), _widened(law.root, x))
         sight = self._first_sight(x)
         if sight is None or sight.spread(torch.zeros_like(law.cov))[0].all():
-            return Opening(self._observed((entry(law), x.new_zeros(())), x, 0), law.root)
+            link, source = entry(law)
+            return Opening(self._observed((link, x.new_zeros(())), x, 0), source)
         law, log_z = pinned_start(law, sight, x, self.model.t_span[0])
-        link = Observed.nowhere(entry(law), sight.cov.shape[-1])
-        return Opening(link._replace(log_scale=log_z), law.root)
+        link, source = entry(law)
+        return Opening(
+            Observed.nowhere(link, sight.cov.shape[-1])._replace(log_scale=log_z), source
+        )
 
     def start_strain(self, x: Tensor, curvature: Tensor) -> Tensor:
         """Of the start's covariance, under the observation at t0 and a later `curvature`."""

@@ -8,7 +8,7 @@ from torch import Tensor, distributions
 from torch_pathint.gaussian.sights import Sight, refuse
 from torch_pathint.model.model import Model
 from torch_pathint.model.start import Start
-from torch_pathint.numerics.augmented import pinned
+from torch_pathint.numerics.augmented import Source, pinned
 from torch_pathint.numerics.linear_chain import Split
 from torch_pathint.numerics.links import SINGULAR, Observed
 from torch_pathint.numerics.matrices import mv, root, scales, side_by_side, squared_up
@@ -19,10 +19,10 @@ _JITTER = SINGULAR**2  # enough for a coordinate that is fixed, and too little t
 
 
 class Opening(NamedTuple):
-    """The first link of an `Augmented` chain, and its root."""
+    """The first link of an `Augmented` chain, and what it leads from."""
 
     link: Observed
-    root: Tensor
+    source: Source
 
     def before(self, chain: Observed) -> Observed:
         """The chain with this first link in place of its own."""

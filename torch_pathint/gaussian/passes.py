@@ -24,7 +24,7 @@ _LINEAR_TOL = 1e-7  # a linear problem refines in parallel, so accuracy is cheap
 class Pass(NamedTuple):
     """On one grid: a reference path, the chain of deviations from it, and log Z `(1, *batch)`.
 
-    `rounding` is the error of log Z.
+    `rounding` is the error of log Z, `(*batch,)`.
     """
 
     grid: TimeGrid
@@ -75,7 +75,7 @@ def refined(
             break
         grid, done = grid.halved(), done + 1
 
-    rounding = sum((one.rounding for one in passes), torch.zeros_like(passes[0].log_z))[0]
+    rounding = torch.zeros_like(error) + sum(one.rounding for one in passes)
     reliable = worst.maximum(rounding) <= settings.tol
     missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
     if rounding.max() > worst.max():

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
+from torch_pathint.numerics.augmented import Augmented
 from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.numerics.linear_chain import LinearChain, Split
-from torch_pathint.numerics.matrices import mv, root
+from torch_pathint.numerics.matrices import mv, root, side_by_side, squared_up
 from torch_pathint.numerics.quadrature import dense_rule, normal_rule
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -47,11 +48,22 @@ class Mixture(Marginals):
     def _spreads(self) -> Tensor:
         return self._limit(lambda level: level.chain.filtered.cov)
 
+    @staticmethod
+    def _split(chain: Any) -> Split:
+        return chain.split
+
     def split(self) -> Split:
-        """The filter of each component in float64, with any wide part kept apart."""
-        cov = self._limit(lambda level: level.chain.split.cov)
-        wide = self._limit(lambda level: level.chain.split.root)
-        return Split(self._limit(lambda level: level.x + level.chain.split.mean), cov, wide)
+        """Each component's law in float64, with any wide part kept apart."""
+        if not all(isinstance(level.chain, Augmented) for level in self._levels):
+            return Split(self._centres, self._spreads, torch.zeros_like(self._spreads))
+        cov = self._limit(lambda level: self._split(level.chain).cov)
+        return Split(self._centres, cov, self._limit(lambda level: self._split(level.chain).root))
+
+    @cached_property
+    def _roots(self) -> Tensor:
+        """Of `_spreads`, with the narrow directions that they cannot hold."""
+        _, cov, wide = self.split()
+        return squared_up(side_by_side(wide, root(cov))) if wide.any() else root(cov)
 
     def _recorded(self, x: Tensor) -> Tensor:
         """The recorded values, with one last axis, of states `(K, n, *batch, d)`."""
@@ -93,6 +105,10 @@ class Smoother(Mixture, Paths):
     @cached_property
     def _spreads(self) -> Tensor:
         return self._limit(lambda level: level.chain.cov)
+
+    @staticmethod
+    def _split(chain: Any) -> Split:
+        return chain.smoothed_split
 
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
         (grid, _, chain), draws = self._levels[-1], []

@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from torch_pathint.gaussian.linearisation import Linearisation
 from torch_pathint.gaussian.sights import Sight
 from torch_pathint.model.model import Model
-from torch_pathint.numerics import links
 from torch_pathint.numerics.arrays import compact
 from torch_pathint.numerics.links import Link, Observed
 from torch_pathint.numerics.matrices import diagonal, dot, mv, scales, whitener

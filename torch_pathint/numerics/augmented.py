@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torch_pathint.numerics import links
 from torch_pathint.numerics.lazy import lazy
 from torch_pathint.numerics.linear_chain import LinearChain, Normal, Split, walk
-from torch_pathint.numerics.links import Link, Observed, Weight
+from torch_pathint.numerics.links import SINGULAR, Link, Observed, Weight
 from torch_pathint.numerics.matrices import (
-    EPS,
     diagonal,
     dot,
     eye,
@@ -25,12 +25,13 @@ from torch_pathint.numerics.matrices import (
     mv,
     plus_identity,
     sandwich,
+    scales,
     side_by_side,
     total,
     whitener,
 )
 from torch_pathint.numerics.noise import standard_normal
-from torch_pathint.numerics.rounding import rounding_error
+from torch_pathint.numerics.rounding import ROUNDING, rounding_error
 from torch_pathint.numerics.scan import each, joined, rows, scan
 
 
@@ -48,8 +49,15 @@ class _Equations(NamedTuple):
         return _Equations(triangle * diagonal(triangle).sign()[..., None])
 
 
+class Source(NamedTuple):
+    """s = mean + root u, for standard normal u."""
+
+    mean: Tensor
+    root: Tensor
+
+
 class _Start(NamedTuple):
-    """s ~ N(mean, root root^T), and the log of the integral that normalised it."""
+    """s - source.mean ~ N(mean, root root^T), and the log of the integral that normalised it."""
 
     mean: Tensor
     root: Tensor
@@ -57,14 +65,14 @@ class _Start(NamedTuple):
 
 
 class Augmented(LinearChain):
-    """A chain whose first link leads from s = root u, for standard normal u.
+    """A chain whose first link leads from a `source` s.
 
     `make` gives its links when they are first needed, in parts whose fields may have length 1 on
     axes where they are shared. `costs` says whether they have weights beside their rows.
     """
 
-    def __init__(self, make: Callable[[], list[Observed]], root: Tensor, costs: bool) -> None:
-        self._make, self._root, self._costs = make, root, costs
+    def __init__(self, make: Callable[[], list[Observed]], source: Source, costs: bool) -> None:
+        self._make, self._costs, (self._mean, self._root) = make, costs, source
 
     @lazy
     def _given(self) -> list[Observed]:
@@ -73,14 +81,15 @@ class Augmented(LinearChain):
     @lazy
     def _parts(self) -> list[Observed]:
         """With no field shared."""
-        axes = self._root.ndim - 2
-        fields = (field for part in self._given for field in (*part.link, *part[1:], self._root))
+        axes, source = self._root.ndim - 2, (self._mean, self._root)
+        fields = (field for part in self._given for field in (*part.link, *part[1:], *source))
         batch = torch.broadcast_shapes(*(field.shape[1:axes] for field in fields))
 
         def spread(n: int, field: Tensor) -> Tensor:
             return field.expand(n, *batch, *field.shape[axes:])
 
-        return [each(partial(spread, len(part.values)), part) for part in self._given]
+        parts = map(_rooted, self._given) if self._costs else self._given
+        return [each(partial(spread, len(part.values)), part) for part in parts]
 
     @lazy
     def links(self) -> Link:
@@ -88,9 +97,11 @@ class Augmented(LinearChain):
 
     @lazy
     def _arrivals(self) -> Link:
-        """From s to itself, and then to each state under the links up to it."""
+        """From root u to s, and then to each state under the links up to it."""
         first = each(torch.zeros_like, rows(self.links, slice(1)))
-        first = first._replace(transition=plus_identity(first.transition))
+        first = first._replace(
+            transition=plus_identity(first.transition), offset=first.offset + self._mean
+        )
         return scan(self.links, first, links.compose, lambda step, past: links.compose(past, step))
 
     @lazy
@@ -148,17 +159,26 @@ class Augmented(LinearChain):
     def rounding(self) -> Tensor:
         """The error of `log_z`, leaving out the strain of the parts."""
 
-        def again(parts: list[Observed], root: Tensor) -> Tensor:
-            return Augmented(lambda: parts, root, self._costs).log_z
+        def again(parts: list[Observed], source: Source) -> Tensor:
+            return Augmented(lambda: parts, source, self._costs).log_z
 
         logs = torch.cat([part.log_scale.detach().abs() for part in self._parts])
-        return rounding_error(self.log_z, again, self._given, self._root) + EPS * logs.sum(0)
+        return rounding_error(
+            self.log_z, again, self._given, Source(self._mean, self._root)
+        ) + ROUNDING * logs.sum(0)
+
+    @lazy
+    def cost_strain(self) -> Tensor:
+        """Of the costs on what stays wide of the start. It magnifies the rounding of gradients."""
+        start = mm(self._start.root, self._start.root.mT)
+        curvature = joined(*(part.link.curvature for part in self._given))
+        return links.strain(sandwich(self._arrivals.transition[:-1], start), curvature).sum(0)
 
     @lazy
     def smoothed(self) -> Link:
         """Given that the start is at its mean."""
         step = links.tilt(self.links, self.future)
-        first = step.offset[:1] + mv(step.transition[:1], self._start.mean)
+        first = step.offset[:1] + mv(step.transition[:1], self._mean + self._start.mean)
         return step._replace(offset=torch.cat([first, step.offset[1:]]))
 
     @lazy
@@ -170,8 +190,12 @@ class Augmented(LinearChain):
         return walk(matrix[:, None], offset).movedim(1, -1)
 
     @lazy
+    def smoothed_split(self) -> Split:
+        return Split(self.mean, self._walked_cov, self._wide)
+
+    @lazy
     def cov(self) -> Tensor:
-        return self._walked_cov + mm(self._wide, self._wide.mT)
+        return self.smoothed_split.summed().cov
 
     @lazy
     def split(self) -> Split:
@@ -191,15 +215,34 @@ class Augmented(LinearChain):
         return super().fluctuations(n, generator) + mv(self._wide[:, None], xi)
 
 
-def entry(law: Split) -> Link:
-    """The first link of an `Augmented` chain that starts from this law."""
-    return links.unweighted(plus_identity(torch.zeros_like(law.cov)), law.mean, law.cov)
+def _rooted(part: Observed) -> Observed:
+    """With the convex part of the cost as rows, in which a flat direction stays flat.
+
+    The derivatives stay with the cost.
+    """
+    curvature = part.link.curvature
+    scale = torch.where((scale := scales(curvature)) > 0, scale, 1)[..., None]
+    sizes, axes = torch.linalg.eigh((curvature.detach() / scale / scale.mT).nan_to_num(0, 0, 0))
+    sizes, axes = (sizes * (sizes.abs() > SINGULAR))[..., None, :], axes * scale
+    concave = mm(axes * sizes.clamp(max=0), axes.mT) + (curvature - curvature.detach())
+    return part._replace(
+        link=part.link._replace(curvature=concave),
+        rows=side_by_side(part.rows.mT, axes * sizes.clamp(min=0).sqrt()).mT,
+        values=pad(part.values, (0, curvature.shape[-1])),
+    )
+
+
+def entry(law: Split) -> tuple[Link, Source]:
+    """The first link and the source of an `Augmented` chain that starts from this law."""
+    stay = plus_identity(torch.zeros_like(law.cov))
+    return links.unweighted(stay, torch.zeros_like(law.mean), law.cov), Source(law.mean, law.root)
 
 
 def split_laws(chain: Observed, first: Split, costs: bool) -> Split:
     """The law `first`, and then that after each link."""
-    whole = each(joined, Observed.nowhere(entry(first), chain.values.shape[-1]), chain)
-    return Augmented(lambda: [whole], first.root, costs).split
+    link, source = entry(first)
+    whole = each(joined, Observed.nowhere(link, chain.values.shape[-1]), chain)
+    return Augmented(lambda: [whole], source, costs).split
 
 
 def pinned(root: Tensor, operator: Tensor, value: Tensor, cov_root: Tensor) -> _Start:

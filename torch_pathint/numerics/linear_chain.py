@@ -149,11 +149,6 @@ class LinearChain:
         start = Normal(self.links.offset[:1], self.links.noise[:1])
         return laws(rows(self.links, slice(1, None)), start)
 
-    @lazy
-    def split(self) -> Split:
-        """`filtered`, with any wide part kept apart."""
-        return Split(*self.filtered, torch.zeros_like(self.filtered.cov))
-
     def fluctuations(self, n: int, generator: torch.Generator) -> Tensor:
         """Draws of the deviation from the mean, with the n draws on the second axis."""
         step = self.smoothed

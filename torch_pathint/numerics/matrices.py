@@ -7,7 +7,6 @@ Nothing here raises on a singular matrix: one bad batch member must not stop the
 import torch
 from torch import Tensor
 
-EPS = torch.finfo(torch.float64).eps
 _JITTER = 1e-11
 
 

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pathint.numerics.matrices import EPS
 from torch_pathint.numerics.noise import generator, standard_normal
 
 _TRIALS = 2
-_SHAKE = 4 * EPS  # more than one rounding, as the inputs have been through several
+ROUNDING = 4 * torch.finfo(torch.float64).eps  # of a number that has been rounded a few times
 
 
 def _shaken(inputs: Any, stream: torch.Generator) -> Any:
     if isinstance(inputs, Tensor):
-        return inputs * (1 + _SHAKE * standard_normal(inputs.shape, inputs, stream))
+        return inputs * (1 + ROUNDING * standard_normal(inputs.shape, inputs, stream))
     fields = [_shaken(field, stream) for field in inputs]
     return fields if isinstance(inputs, list) else type(inputs)(*fields)
 
