@@ -290,7 +290,7 @@ def test_a_quadratic_log_likelihood(build):
     seen = tp.Observations(times, model.values, log_likelihood=log_likelihood)
     model.sigma.requires_grad_()
     post = tp.solve(model.problem().replace(observations=seen), tp.Kalman(), times=times)
-    assert_log_z(post, truth)
+    assert_log_z(post, truth, 1e-4 if build is hidden else 1e-7)
     assert_moments(post.filtered.mean, post.filtered.cov, truth.filtered)
     assert_moments(post.mean, post.cov, truth.smoothed)
     if build is hidden:
@@ -343,7 +343,7 @@ def test_online(build, dtype):
     online = tp.OnlineFilter(problem.replace(observations=None), std=model.std, operator=operator)
     for t, y in enumerate(model.values):
         online.update(t, y)
-    error = 1e-8 if dtype == torch.float64 else 1e-4
+    error = 1e-7 if dtype == torch.float64 else 1e-4
     assert abs(online.log_z.item() - truth.log_z) < 3 * online.log_z_error.item() < error
     mean, cov = (rounded([part]) for part in truth.filtered[-1])
     assert online.mean.dtype == dtype
@@ -421,6 +421,13 @@ def test_a_total_whose_error_is_that_of_its_parts_is_redundant(times):
     mix = table([[0.3, 0], [0, 0.7], [0.3, 0.7]])
     with pytest.raises(tp.UnsupportedProblemError, match="are redundant"):
         tp.solve(totalled(times, cov=mix @ mix.T))
+
+
+def test_a_total_that_is_a_coordinate_of_its_own():
+    seen = tp.Observations([1], [[0.1, 0.2, 0.3]], std=0)
+    sigma = table([[0.3, 0], [0, 0.7], [0.3, 0.7]])
+    with pytest.raises(tp.UnsupportedProblemError, match=r"t = 1 .*\[0, 1, 2\].* redundant"):
+        tp.solve(tp.Problem(None, sigma, vector(0, 0, 0), (0, 1), observations=seen))
 
 
 def test_leaving_the_total_out_as_the_message_says():

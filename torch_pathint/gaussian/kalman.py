@@ -81,34 +81,26 @@ def _series(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | 
     series = Series(model, grid, euler)
     x = series.x.expand(grid.steps + 1, 1, *model.origin.shape)
     first, *parts = series.parts(_BLOCK)
-    rest, doubt = links.reduce(*parts[0].scaled())
-    for part in parts[1:]:
-        later, own = links.reduce(*part.scaled())
-        rest, more = links.doubted_join(rest, later)
-        doubt = doubt + own + more
+    (rest, log_scale), doubt = links.reduce_parts([part.scaled() for part in parts])
+    whole, own = links.doubted_join(first.scaled(), (rest, log_scale))
+    if _holds(series, series.x, rest.curvature, doubt + own + first.strain[0], whole[1]):
+        chain: LinearChain = Deferred(lambda: series.links().scaled()[0], x.shape)
+        return _pass(grid, x, chain, whole[1][0], [first, *parts], ROUNDING * (doubt + own))
 
-    def found(chain: LinearChain, log_z: Tensor, doubt: Tensor) -> Pass:
-        log_z = log_z.expand_as(x[0, ..., 0])
-        return Pass(grid, x, chain, log_z, _rounding(parts, x, log_z, ROUNDING * doubt))
-
-    (_whole, log_z), more = links.doubted_join(first.scaled(), rest)
-    if _holds(series, series.x, rest[0].curvature, whole := doubt + more + first.strain[0], log_z):
-        return found(Deferred(lambda: series.links().scaled()[0], x.shape), log_z[0], whole)
     opening = series.opening(series.x)
     chain = Augmented(lambda: [opening.before(series.links())], opening.source, costs=False)
     # If the data narrow the start in all directions, one link can still stand for all the rest.
-    summary = Observed.nowhere(rest[0], 0)._replace(log_scale=rest[1])
+    summary = Observed.nowhere(rest, 0)._replace(log_scale=log_scale)
     short = Augmented(lambda: [opening.link, summary], opening.source, costs=True)
-    strain = short.cost_strain + links.strain(opening.link.link.noise, rest[0].curvature)[0]
-    own = (1 + strain) * (1 + (short.log_z - rest[1][0]).detach().abs())
+    strain = short.cost_strain + links.strain(opening.link.link.noise, rest.curvature)[0]
+    own = (1 + strain) * (1 + (short.log_z - log_scale[0]).detach().abs())
     if (doubt + _MARGIN * own < _CANCELLING).all():
-        return found(chain, short.log_z, doubt + own)
-    parts = series.parts(_WIDE_BLOCK)[1:]
+        return _pass(grid, x, chain, short.log_z, [opening.link, *parts], ROUNDING * (doubt + own))
+
+    parts = [opening.link, *series.parts(_WIDE_BLOCK)[1:]]
     if not all(part.values.sum().isfinite() for part in parts):
         series.links()  # raises, and names the observation
-    return _augmented(series, x, [opening.link, *parts], opening.source, measure)._replace(
-        chain=chain
-    )
+    return _augmented(series, x, parts, opening.source, measure)._replace(chain=chain)
 
 
 def _exact(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | None) -> Pass:
@@ -119,7 +111,10 @@ def _exact(model: Model, euler: bool, measure: bool, grid: TimeGrid, _: Pass | N
     if not size.max() < _CANCELLING / 1000:
         x = x + _solved(linearisation, x, found, measure=False).chain.mean.detach()
         found = linearisation.about(x)
-    return _solved(linearisation, x, found, measure)
+    solved = _solved(linearisation, x, found, measure)
+    if linearisation.costs:
+        _require_finite(solved.chain.definite)
+    return solved
 
 
 def _solved(linearisation: Linearisation, x: Tensor, found: Observed, measure: bool) -> Pass:
@@ -128,15 +123,9 @@ def _solved(linearisation: Linearisation, x: Tensor, found: Observed, measure: b
     log_z, curvature = log_scale.sum(0) + chain.log_z, chain.future.curvature
     doubt = links.doubt(link.noise, curvature, chain.gains).sum(0)
     if _holds(linearisation, x[:1], curvature[:1], doubt + found.strain[0], log_z):
-        solved = Pass(
-            linearisation.grid, x, chain, log_z, _rounding([found], x, log_z, ROUNDING * doubt)
-        )
-    else:
-        opening = linearisation.opening(x[:1])
-        solved = _augmented(linearisation, x, [opening.before(found)], opening.source, measure)
-    if linearisation.costs:
-        _require_finite(solved.chain.definite)
-    return solved
+        return _pass(linearisation.grid, x, chain, log_z, [found], ROUNDING * doubt)
+    opening = linearisation.opening(x[:1])
+    return _augmented(linearisation, x, [opening.before(found)], opening.source, measure)
 
 
 def _extended(
@@ -144,25 +133,16 @@ def _extended(
 ) -> Pass:
     guess = coarser and coarser.x.repeat_interleave(2, 0)[:-1]
     if not (coarser and isinstance(coarser.chain, Augmented)):
-        with contextlib.suppress(DivergenceError, NonFiniteError):  # lost digits may be the cause
+        with contextlib.suppress(NonFiniteError):  # lost digits may be the cause
             x, found, law = (extended := Extended(model, grid, euler)).run(guess)
             link, log_scale = found.scaled()
-            (mean, cov, *_), later = (
-                rows(law, slice(-1)),
-                links.weight_of(rows(link, slice(1, None))),
-            )
-            gains = links.log_tilt(links.unweighted(cov, mean, cov), later)
+            before, later = rows(law, slice(-1)), links.weight_of(rows(link, slice(1, None)))
+            gains = links.log_tilt(links.unweighted(before.cov, before.mean, before.cov), later)
             log_z = log_scale.sum(0) + gains.sum(0)
-            doubt = links.doubt(cov, later.curvature, gains).sum(0)
-            sharpest = later.curvature[: model.dim].sum(0, keepdim=True)
+            doubt = links.doubt(before.cov, later.curvature, gains).sum(0)
+            sharpest = later.curvature.amax(0, keepdim=True)
             if _holds(extended, x[:1], sharpest, doubt + found.strain[0], log_z):
-                return Pass(
-                    grid,
-                    x,
-                    LinearChain(link),
-                    log_z,
-                    _rounding([found], x, log_z, ROUNDING * doubt),
-                )
+                return _pass(grid, x, LinearChain(link), log_z, [found], ROUNDING * doubt)
     x, found, _ = (wide := WideExtended(model, grid, euler)).run(guess)
     return _augmented(wide, x, [found], wide.source, measure)
 
@@ -181,26 +161,33 @@ def _augmented(
     linearisation: Linearisation, x: Tensor, parts: list[Observed], source: Source, measure: bool
 ) -> Pass:
     chain = Augmented(lambda: parts, source, linearisation.costs)
-    _require_finite((log_z := chain.log_z.expand_as(x[0, ..., 0])).isfinite())
-    rounding = _rounding(parts, x, log_z, chain.rounding) if measure else 0.0
+    _require_finite((log_z := chain.log_z).isfinite())
     if linearisation.costs and log_z.requires_grad and (chain.cost_strain > _FLAT).any():
         reason = (
             "Rounding would swamp the gradient of log Z: the costs leave a very wide `start` free "
             "in some direction. Narrow it, or state them as `Observations` with `std`"
         )
         log_z = refuse_gradient(log_z, 1, reason)
-    return Pass(linearisation.grid, x, chain, log_z, rounding)
+    return _pass(linearisation.grid, x, chain, log_z, parts, chain.rounding if measure else 0.0)
 
 
-def _rounding(parts: list[Observed], x: Tensor, log_z: Tensor, solving: Tensor) -> Tensor:
-    """The error of `solving` for log Z, and that of making the links about `x`.
+def _pass(
+    grid: TimeGrid,
+    x: Tensor,
+    chain: LinearChain,
+    log_z: Tensor,
+    parts: list[Observed],
+    rounding: Tensor | float,
+) -> Pass:
+    """To the `rounding` of solving for log Z, this adds that of making the `parts` about `x`.
 
-    The second grows with the misfit, for which the size of log Z per observed number stands.
+    That grows with the misfit, for which the size of log Z per observed number stands.
     """
-    size = compact(x.detach()).abs().amax(0, keepdim=True)
+    log_z, size = log_z.expand_as(x[0, ..., 0]), compact(x.detach()).abs().amax(0, keepdim=True)
     strain = sum((part.strain + total(mv(part.rows.detach().abs(), size))).sum(0) for part in parts)
     numbers = sum(len(part.values) * max(1, part.values.shape[-1]) for part in parts)
-    return (solving + ROUNDING * strain * (1 + log_z.detach().abs() / numbers))[0]
+    rounding = rounding + ROUNDING * strain * (1 + log_z.detach().abs() / numbers)
+    return Pass(grid, x, chain, log_z, rounding[0])
 
 
 def _require_finite(fine: Tensor) -> None:

@@ -22,16 +22,13 @@ _LINEAR_TOL = 1e-7  # a linear problem refines in parallel, so accuracy is cheap
 
 
 class Pass(NamedTuple):
-    """On one grid: a reference path, the chain of deviations from it, and log Z `(1, *batch)`.
-
-    `rounding` is the error of log Z, `(*batch,)`.
-    """
+    """On one grid: a reference path, the chain of deviations from it, and log Z `(1, *batch)`."""
 
     grid: TimeGrid
     x: Tensor
     chain: LinearChain
     log_z: Tensor
-    rounding: Tensor | float = 0.0
+    rounding: Tensor | float = 0.0  # the error of log Z, `(*batch,)`
 
 
 def refined(

@@ -13,7 +13,8 @@ from torch_pathint.numerics.matrices import dot, eye, mv, sandwich
 _AGREES = 1e-6  # a share of a value that rounding to float32 could account for
 _FAULTS = (
     "fix something that has had no noise since the step before, which `Kalman` cannot weigh. If "
-    "they are redundant, leave them out (NaN); otherwise give them a larger `std`",
+    "the rest determine it, they are redundant or inconsistent: leave one out (NaN). Otherwise "
+    "give them a larger `std`",
     "are redundant: one follows from the others, so together they have no density. Leave one out "
     "(NaN), or give it a larger `std`",
     "are inconsistent: one is redundant, as it follows from the others, but its value disagrees "
@@ -49,7 +50,7 @@ class Sight(NamedTuple):
         unit = torch.where(scale > 0, scale, 1)
         cov = (sandwich(self.matrix, noise) + self.cov) / (unit[..., None] * unit[..., None, :])
         variances, axes = torch.linalg.eigh(cov.detach().nan_to_num(1, 1, 1))
-        return variances * (variances > SINGULAR * variances.shape[-1]), axes, scale
+        return variances * (variances > SINGULAR * variances.shape[-1] ** 2), axes, scale
 
 
 @torch.no_grad()

@@ -203,6 +203,16 @@ def reduce(chain: Link, log_scale: Tensor) -> tuple[Scaled, Tensor]:
     return whole, early + late + last
 
 
+def reduce_parts(parts: list[Scaled]) -> tuple[Scaled, Tensor]:
+    """`reduce`, for a chain in parts that each share their own fields."""
+    whole, doubt = reduce(*parts[0])
+    for part in parts[1:]:
+        later, own = reduce(*part)
+        whole, more = doubted_join(whole, later)
+        doubt = doubt + own + more
+    return whole, doubt
+
+
 def reach(noise: Tensor, operator: Tensor | None, cov: Tensor) -> Tensor:
     """The largest sd that each observed number could have, if nothing in it cancelled."""
     spread = scales(noise)
