@@ -28,6 +28,7 @@ class Pass(NamedTuple):
     x: Tensor
     chain: LinearChain
     log_z: Tensor
+    rounding: Tensor | float = 0.0  # the error of log Z, `(*batch,)`
 
 
 def refined(
@@ -71,8 +72,14 @@ def refined(
             break
         grid, done = grid.halved(), done + 1
 
-    reliable = worst <= settings.tol
+    rounding = torch.zeros_like(error) + sum(one.rounding for one in passes)
+    reliable = worst.maximum(rounding) <= settings.tol
     missed = f"The work limit came first: the step's error is {worst.max():.3g}, above `tol`"
+    if rounding.max() > worst.max():
+        missed = (
+            f"Rounding leaves an error of {rounding.max():.3g} in log Z, above `tol`: the spreads "
+            "or the values differ too much in size. Narrow the widest, or widen the narrowest"
+        )
     times = (
         passes[0].grid.plot_times(127) if model.schedule.outputs is None else model.schedule.outputs
     )
@@ -81,7 +88,7 @@ def refined(
     law = model, times, levels, order, torch.ones_like(log_z)
     return Posterior(
         log_z[0].to(model.dtype),
-        (error + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
+        (error + rounding + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
         if model.linear
         else None,
         reliable,
