@@ -50,6 +50,8 @@ class Accelerator(TorchFunctionMode):
         given = tensors((args, kwargs))
         there, wanted = any(map(away, given)), destination(name, args, kwargs)
         self.waits += there and name in WAITS
+        if isinstance(function, torch._ops.OpOverload):  # a replay has lost the names of devices
+            there, given, wanted = there or "device" in kwargs, [], None
         if name in ("__getitem__", "__setitem__"):  # indices may stay behind
             assert away(args[0]) or not any(map(away, tensors(args[1]))), "indices on the device"
             given = tensors((args[0], args[2:]))

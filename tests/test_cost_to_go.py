@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import known_control as known
 import pytest
@@ -149,9 +150,14 @@ def test_particles_give_the_controls_gradient_without_keeping_their_steps():
     )
     cost = tp.CostToGo(task, tp.Particles(2000, None), dt=0.05, seed=0)
     x = torch.ones(200, 1, dtype=torch.float64, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda v: saved.append(v) or v, lambda v: v):
-        cost(0.0, x)
-    assert sum(v.numel() for v in saved) < 2000
+
+    def pack(tensor):
+        saved.append(weakref.ref(own := tensor.detach()))
+        return own
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda v: v):
+        value = cost(0.0, x)
+    assert 0 < sum(kept().numel() for kept in saved if kept() is not None) < 2000
     u = cost.control(0.0, x)
     by_k, by_x = torch.autograd.grad(u.mean(), [k, x])
     assert [u.mean().item(), by_k.item(), by_x.sum().item()] == pytest.approx(

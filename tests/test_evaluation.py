@@ -60,8 +60,8 @@ def test_gradient_through_a_jump():
     task = known.a(state_cost=None, terminal_cost=lambda x: (x < 0).double(), start=vector(0.0))
     tp.evaluate(task, lambda t, x: push, 100_000, dt=0.25, seed=0).cost.backward()
     assert push.grad == pytest.approx(0.3 - math.exp(-0.045) / math.sqrt(2 * math.pi), abs=0.005)
-    with pytest.raises(RuntimeError, match="Detach the other parameters"):
-        tp.evaluate(task.replace(start=push), idle, 10, dt=0.25).cost.backward()
+    cost = tp.evaluate(task.replace(start=push), idle, 100_000, dt=0.25, seed=0).cost
+    assert torch.autograd.grad(cost, push)[0] == pytest.approx(push.grad.item() - 0.3, abs=0.01)
 
 
 @pytest.mark.parametrize("start_std", [None, 1.0])

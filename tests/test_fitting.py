@@ -179,7 +179,6 @@ def test_failure_to_converge_is_said():
 @pytest.mark.parametrize(
     ("build", "options", "message"),
     [
-        (lambda mu, sigma: walk(mu.item(), sigma), {}, "changes with 'mu' in a way"),
         (walk, {"positive": ["mu"]}, "first guess above zero"),
         (walk, {"positive": ["nu"]}, "must be one of"),
         (lambda mu, sigma: None, {}, "must return a `Problem`"),

@@ -138,11 +138,12 @@ def test_noise_and_drift_through_a_wall(matrix):
     assert_mean(push.grad, hazard / 2)
 
 
-def test_a_wall_out_of_the_noises_reach_is_refused():
+def test_an_absorbing_wall_out_of_the_noises_reach_is_refused():
     start = vector(1.0, 0.0).requires_grad_()
-    problem = known.g().replace(start=start, terminal=lambda x: 5.0 * (x[..., 0] > 0))
-    with pytest.raises(RuntimeError, match="noise on every coordinate"):
-        tp.solve(problem, tp.Particles(1000, None), dt=0.1, seed=0).log_z.backward()
+    problem = known.g().replace(potential=lambda t, x: torch.where(x[..., 0] > 2, torch.inf, 0))
+    post = tp.solve(problem.replace(start=start), tp.Particles(1000, None), dt=0.1, seed=0)
+    with pytest.raises(tp.GradientError, match=r"`start`.*needs noise across it"):
+        post.log_z.backward()
 
 
 def test_annihilated_particles():

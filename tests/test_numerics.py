@@ -15,7 +15,6 @@ from torch_pathint.numerics.recurrence import Recurrence
 from torch_pathint.numerics.resampling import systematic
 from torch_pathint.numerics.threefry import box_muller, threefry
 from torch_pathint.numerics.timegrid import TimeGrid
-from torch_pathint.numerics.tracing import trace
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -143,41 +142,6 @@ def test_quadrature_moments(d):
     points, weights = normal_rule(d)
     torch.testing.assert_close(points.T * weights @ points, torch.eye(d, dtype=torch.float64))
     assert (weights @ points**4).tolist() == pytest.approx([3] * d, rel=1e-9 if d <= 4 else 0.05)
-
-
-def in_place(t, x):
-    out = torch.zeros_like(x)
-    out[..., 0] = x[..., 1] * x[..., 0]
-    return out
-
-
-@pytest.mark.parametrize(
-    ("function", "degree", "jumps", "timed"),
-    [
-        (lambda t, x: torch.ones_like(x) / 2, 0, False, False),
-        (
-            lambda t, x: torch.nn.functional.linear(x, torch.eye(2), x[0]).roll(1, -1) * t.sin(),
-            1,
-            False,
-            True,
-        ),
-        (lambda t, x: torch.einsum("...i,...i", x, x) / 3, 2, False, False),
-        (lambda t, x: torch.distributions.Normal(x, 2.0).log_prob(torch.ones(2)), 2, False, False),
-        (in_place, 2, False, False),
-        (lambda t, x: x.clamp(max=1e9), math.inf, False, False),
-        (lambda t, x: 1 / x, math.inf, False, False),
-        (lambda t, x: torch.ones(2) / x, math.inf, False, False),
-        (lambda t, x: x * float(x.sum()), math.inf, False, False),
-        (lambda t, x: torch.from_numpy(x.numpy() ** 3), math.inf, False, False),
-        (lambda t, x: x * (x < 1e9), math.inf, True, False),
-        (lambda t, x: x.floor(), math.inf, True, False),
-        (lambda t, x: x * math.exp(t), 1, False, True),
-        (lambda t, x: x * t.numpy().item(), 1, False, True),
-    ],
-)
-def test_tracing(function, degree, jumps, timed):
-    traits = trace(function, torch.tensor(0.0, dtype=torch.float64), torch.ones(3, 2))[1]
-    assert (traits.degree, traits.jumps, traits.timed) == (degree, jumps, timed)
 
 
 def _mixed_columns(x):

@@ -66,8 +66,12 @@ def test_a_long_history_is_made_when_read(monkeypatch):
     first, second = (tp.solve(problem, tp.Particles(1000, None), dt=0.01, seed=0) for _ in range(2))
     assert torch.equal(first.mean, kept)
     scale[0] = 2.0
+    torch.testing.assert_close(second.mean, kept)
+    opaque = problem.replace(potential=lambda t, x: scale[0] * torch.as_tensor(x.numpy() ** 2))
+    third = tp.solve(opaque, tp.Particles(1000, None), dt=0.01, seed=0)
+    scale[0] = 1.0
     with pytest.raises(RuntimeError, match="changed"):
-        second.sample(1)
+        third.sample(1)
 
 
 def test_outlier_is_flagged():

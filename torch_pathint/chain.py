@@ -1,5 +1,7 @@
 """The discretisation: a step x' = F(x, xi) with standard normal xi, and a log-weight per step."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from torch_pathint.numerics.arrays import one_of
 from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.noise import generator
 from torch_pathint.numerics.timegrid import TimeGrid
+from torch_pathint.program.instants import rounding
 
 # Paths cross a wall and return between steps, so testing the step ends errs by order sqrt(dt).
 # Testing a point this fraction of the step's noise further on cancels that term, whatever the
@@ -18,11 +21,17 @@ _TRIAL_STEPS = 256
 
 
 def resolve_scheme(model: Model, scheme: str | None) -> str:
-    """The scheme for simulation: Heun's, except for a map or a weight that jumps."""
+    """The scheme for simulation: Heun's, except for a map, a jump in x, or a random function."""
     one_of("scheme", scheme, (None, "euler", "heun"))
     if scheme == "heun" and model.period is not None:
         raise ValueError('A map has no `scheme="heun"`; leave out `scheme`')
-    return scheme or ("euler" if model.period or model.weight_jumps else "heun")
+    if scheme is None and not (model.period or model.random or _rough(model)):
+        return "heun"
+    return scheme or "euler"
+
+
+def _rough(model: Model) -> bool:
+    return model.weight_jumps or model.dynamics_jump
 
 
 def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
@@ -34,8 +43,9 @@ def step_times(model: Model, grid: TimeGrid, euler: bool) -> Tensor:
     if not euler:
         return torch.stack([grid.middles, grid.middles, grid.lengths], -1).to(model.device)
     starts, ends, breaks = grid.times[:-1], grid.times[1:], model.schedule.breaks
-    if len(breaks):
-        nudge = 1e-9 * grid.lengths + 1e-15 * ends.abs()
+    if model.period is None and model.schedule.switches:
+        breaks = torch.cat([breaks, grid.times[[0, -1]]])
+        nudge = (1e-9 * grid.lengths + 2 * rounding(model.t_span)).minimum(grid.lengths / 2)
         starts = torch.where(torch.isin(starts, breaks), starts + nudge, starts)
         ends = torch.where(torch.isin(ends, breaks), ends - nudge, ends)
     return torch.stack([starts, ends, grid.lengths], -1).to(model.device)
@@ -77,12 +87,17 @@ class Chain:
         self.dt = float(dt.lengths.max()) if isinstance(dt, TimeGrid) else dt
         self.scheme = resolve_scheme(model, scheme)
         self.euler = self.scheme == "euler"
-        rough = model.weight_jumps or model.reach or model.diffusion.traits.degree > 0
+        rough = _rough(model) or model.reach or model.diffusion.traits.degree > 0
         self.order = 1 if self.euler or rough else 2
         self.times = step_times(model, self.grid, self.euler)
-        walls = model.potential is not None and model.potential.traits.jumps
+        walls = model.potential is not None and model.potential.rough
         self.overshoot = walls and scheme is None and model.period is None
         self.rows = {node: row for row, node in enumerate(self.grid.observed.tolist())}
+
+    @cached_property
+    def departures(self) -> Tensor:
+        """When each step begins, just after any switch there."""
+        return step_times(self.model, self.grid, True)[:, 0]
 
     def position(self, state: Tensor) -> Tensor:
         """x. With a `Reach` event, a state has one more coordinate: see `reached`."""

@@ -21,6 +21,10 @@ class ConvergenceError(RuntimeError):
     """An optimiser or an ODE solver did not converge."""
 
 
+class GradientError(RuntimeError):
+    """`backward` was asked for a derivative that would be wrong. The message names the tensor."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint is damaged, or belongs to another model or a later release."""
 

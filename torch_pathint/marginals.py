@@ -1,6 +1,8 @@
 """Moments and draws of a path law, computed when first read."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -21,7 +23,7 @@ class Marginals(ABC):
     def __init__(self, model: Model) -> None:
         self.model = model
         self._tail = (model.dim,) if model.record is None else model.record.tail
-        self._grad = torch.is_grad_enabled()
+        self._grad, self._limits = torch.is_grad_enabled(), model.limits
 
     @abstractmethod
     def _mean(self) -> Tensor: ...
@@ -33,29 +35,34 @@ class Marginals(ABC):
         return diagonal(self._cov())
 
     def shaped(self, value: Tensor, axes: int = 1) -> Tensor:
-        return value.reshape(value.shape[:-axes] + self._tail * axes).to(self.model.dtype)
+        value = value.reshape(value.shape[:-axes] + self._tail * axes)
+        return self.model.guard(value.to(self.model.stated), self._limits)
+
+    @contextlib.contextmanager
+    def as_at_the_call(self) -> Iterator[None]:
+        """The model and the grad mode that `solve` met."""
+        with autograd_available(), torch.set_grad_enabled(self._grad):
+            self.model.recall()
+            yield
 
     @cached_property
-    @autograd_available()
     def mean(self) -> Tensor:
         """`(K, *batch, d)`."""
-        with torch.set_grad_enabled(self._grad):
+        with self.as_at_the_call():
             return self.shaped(self._mean())
 
     @cached_property
-    @autograd_available()
     def std(self) -> Tensor:
         """`(K, *batch, d)`."""
-        with torch.set_grad_enabled(self._grad):
+        with self.as_at_the_call():
             variance = self._variance()
             varies = variance > 0  # the root's gradient at zero would be infinite
             return self.shaped(torch.where(varies, variance, 1).sqrt() * varies)
 
     @cached_property
-    @autograd_available()
     def cov(self) -> Tensor:
         """`(K, *batch, d, d)`."""
-        with torch.set_grad_enabled(self._grad):
+        with self.as_at_the_call():
             return self.shaped(self._cov(), 2)
 
 
@@ -75,6 +82,7 @@ class Paths(Marginals):
         """Draws as `(chain, draw, K, *batch, d)`."""
         return self.sample(n, seed).transpose(0, 1)[None]
 
-    @autograd_available()
     def sample(self, n: int, seed: int | None) -> Tensor:
-        return self.shaped(self._sample(n, generator(resolve_seed(seed), self.model.device)))
+        stream = generator(resolve_seed(seed), self.model.device)
+        with self.as_at_the_call():
+            return self.shaped(self._sample(n, stream))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -39,6 +39,8 @@ class Settings:
 
 class Method(ABC):
     """A way to solve problems. Each is a small frozen dataclass of options."""
+
+    gradients: ClassVar[bool] = True  # whether its results have any
 
     @abstractmethod
     def run(self, model: Model, settings: Settings) -> "Posterior":
@@ -118,13 +120,20 @@ class Posterior:
     trouble: str | None = None
     reason: str | None = None
 
+    def __post_init__(self) -> None:
+        model = self.smoothed.model
+        if self.log_z is not None:
+            self.log_z = model.guard(self.log_z.to(model.stated))
+        if self.log_z_error is not None:
+            self.log_z_error = self.log_z_error.to(model.stated)
+
     @cached_property
-    @autograd_available()
     def field(self) -> Field:
         """The densities and log Z(t, x)."""
         if self.make_field is None:
             raise AttributeError("Only `Grid()` gives a `field`; pass it as `method`")
-        return self.make_field()
+        with self.smoothed.as_at_the_call():
+            return self.make_field()
 
     @property
     def mean(self) -> Tensor:

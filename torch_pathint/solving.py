@@ -11,9 +11,11 @@ from torch import Tensor
 from torch_pathint.errors import NonFiniteError, ReliabilityWarning, UnsupportedProblemError
 from torch_pathint.gaussian.kalman import Kalman
 from torch_pathint.gaussian.method import Gaussian
+from torch_pathint.grid.generator import averaged
 from torch_pathint.grid.method import Grid
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
+from torch_pathint.model.rounding import precise
 from torch_pathint.numerics.arrays import as_finite, one_of, positive
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed
@@ -79,12 +81,18 @@ def solve(  # type: ignore[misc]
 
     @autograd_available()
     def one(problem: Any, seed: int | None) -> Posterior:
-        model = Model(problem, times, record)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and (method or Default).gradients):
+            model = Model(problem, times, record)
+            model = precise(model, step := model.schedule.step_length(dt))
         model.require_shared(processes)
-        step, accuracy = model.schedule.step_length(dt), positive("tol", tol)
+        accuracy = positive("tol", tol)
         settings = Settings(step, scheme, accuracy, seed, compile, progress, processes)
         with torch.set_grad_enabled(model.differentiable):
             post = (method or Default()).run(model, settings)
+            model.remember()
+        if model.record is not None and not model.record.traits.whole:  # it cannot be recalled
+            for law in filter(None, (post.smoothed, post.filtered)):
+                _ = law.mean, law.std
         if post.trouble is not None:
             warnings.warn(post.trouble, ReliabilityWarning, stacklevel=4)
         return post
@@ -130,6 +138,10 @@ def grid_obstacle(model: Model, settings: Settings) -> str | None:
         return "The problem has no noise"
     if model.bounds is not None and not model.pinned:
         return "The problem has `bounds`"
+    if model.random:
+        return "A function draws random numbers"
+    if any(t.discontinuous and not t.traits.wraps for t in model.dynamics) and not averaged(model):
+        return "The dynamics jumps in a way that a grid resolves slowly"
     if model.dim == 2 and model.weight_jumps:
         return "The weight jumps, which a grid resolves slowly"
     return f"The problem has {model.dim} dimensions" if model.dim > 2 else None
@@ -156,4 +168,5 @@ def velocity(problem: Problem, t: float, x: Any, *, tol: float = 1e-3) -> Tensor
         )
     seen = None if seen is None else seen.between(t, tf)
     rest = problem.replace(start=x, start_std=None, t_span=(t, tf), observations=seen)
+    rest.fixed |= problem.fixed
     return solve(rest, Gaussian("mode"), times=[t], tol=tol).mode.velocity[0]

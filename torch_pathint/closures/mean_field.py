@@ -90,7 +90,7 @@ class MeanField(Method):
         log_z = here.dual - here.size / 2 + (gaps - log_det(2 * math.pi * here.hessian)) / 2
         outputs = fields.times if model.schedule.outputs is None else model.schedule.outputs
         return Posterior(
-            log_z.to(model.dtype),
+            log_z,
             None,
             converged & here.post.reliable[0],
             outputs,
@@ -161,7 +161,7 @@ class _Fields:
         table = fields.unflatten(-1, (len(self.places), -1)).movedim(-2, 0)
         forces = mv(self.operator[:, None].mT, table)
         tilt = Observations(self.likelihood.times, forces, log_likelihood=lambda t, x, y: dot(x, y))
-        model = Model(self.model.problem.replace(observations=tilt), self.times)
+        model = Model(self.model.problem.replace(observations=tilt), self.times, like=self.model)
         return method.run(model, replace(self.settings, dt=dt))
 
     def at(self, field: Tensor, spread: Tensor) -> _Point:

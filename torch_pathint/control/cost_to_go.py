@@ -203,6 +203,7 @@ class CostToGo(nn.Module):
             post = self._posterior(method, onward, settings, key)
         if not later:
             return post.log_z
+        onward.remember()
         method, settings = post.method, dataclasses.replace(settings, dt=post.dt)
 
         def again(x: Tensor) -> list[Tensor]:
@@ -237,4 +238,6 @@ def _near(before: Tensor, now: Tensor) -> bool:
 
 def _onward(model: Model, t: float, x: Tensor) -> Model:
     """What remains of the problem from the states `x` at time `t`."""
-    return Model(model.problem.replace(start=x, start_std=None, t_span=(t, model.t_span[1])))
+    rest = model.problem.replace(start=x, start_std=None, t_span=(t, model.t_span[1]))
+    rest.fixed |= model.problem.fixed
+    return Model(rest, like=model)

@@ -15,14 +15,17 @@ from torch_pathint.control.mppi import MPPI
 from torch_pathint.control.task import ControlProblem, Policy, checked_control, model_of
 from torch_pathint.errors import DivergenceError, ReliabilityWarning
 from torch_pathint.model.model import Model
+from torch_pathint.model.rounding import precise, require_resolved
 from torch_pathint.model.schedule import Schedule
+from torch_pathint.model.term import Term
 from torch_pathint.numerics.arrays import check_size, count
-from torch_pathint.numerics.derivatives import autograd_available, refuse_gradient
+from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import resolve_seed
 from torch_pathint.particles.rollout import COMPILE_FROM
 
 _MAX_STEPS = 2**13
 _MAX_WORK = 2**29  # paths x steps x coordinates
+_TABLE = 128  # breaks of a policy, beyond which landing on each would be most of the work
 _KEPT_NUMBERS = 2**25  # spent on output times that were not asked for
 
 
@@ -71,6 +74,7 @@ def evaluate(
     """
     n, seed = count("n", n, least=2), resolve_seed(seed)
     model = model_of(task, times)
+    model = model if _solver(policy) else precise(model, model.schedule.step_length(dt))
     width = n * model.batch.numel() * (model.dim + 2 * task.controls)
 
     def outputs(loop: ClosedLoop) -> Tensor:
@@ -92,19 +96,16 @@ def evaluate(
 
     loop, paths, costs, error = _limit(task, model, policy, dt, scheme, measure)
     temperature, x = task.temperature.to(costs), model.confine(paths.x)
-    last = loop.units.clamp(checked_control(policy(loop.times[-1], x[-1]), x[-1], task.controls))
+    last = loop.units.clamp(
+        checked_control(loop.acting(loop.times[-1], x[-1]), x[-1], task.controls)
+    )
     kept = torch.cat([nodes(loop), torch.tensor([0, loop.grid.steps])]).unique()
     rows = torch.searchsorted(kept, nodes(loop))
-    cost = temperature * costs.mean(0)
-    if torch.is_grad_enabled() and loop.rough and loop.learns_dynamics:
-        reason = (
-            "With a jump in a cost, the dynamics or the policy, `evaluate` has gradients for the "
-            "policy and the costs alone. Detach the other parameters, or smooth the jump"
-        )
-        cost = refuse_gradient(cost + 0 * x[-1].sum(), 1, reason)
+    cost = loop.guard((temperature * costs.mean(0)).to(model.stated))
     controls = torch.cat([paths.u, last[None]])[rows]
-    error = temperature.detach() * error
-    return Evaluation(cost, error, outputs(loop), x[rows], controls, loop.chain.dt)
+    error = (temperature.detach() * error).to(model.stated)
+    x, controls = (loop.guard_paths(value.to(model.stated)) for value in (x[rows], controls))
+    return Evaluation(cost, error, outputs(loop), x, controls, loop.chain.dt)
 
 
 @autograd_available()
@@ -152,6 +153,17 @@ def _solver(policy: Policy) -> bool:
     return isinstance(policy, MPPI) or isinstance(getattr(policy, "__self__", None), CostToGo)
 
 
+@torch.no_grad()
+def _marked(policy: Term) -> Tensor:
+    """The policy's breaks, less those of a long table that follows a smooth curve closely."""
+    breaks, x = policy.breaks, policy.probe.x[0, :1] + 0.37
+    if len(breaks) <= _TABLE or policy.slivers:
+        return breaks
+    times = torch.cat([breaks, breaks.new_tensor(policy.probe.t_span)]).unique().unfold(0, 2, 1)
+    u = policy.along(times.mean(1).to(x.device), x.expand(len(times), *x.shape)).flatten(1)
+    return breaks[~(u.diff(dim=0).abs() <= 0.01 * (u.amax(0) - u.amin(0))).all(1).cpu()]
+
+
 def _limit(
     task: ControlProblem,
     model: Model,
@@ -168,14 +180,16 @@ def _limit(
     if not callable(policy):
         raise TypeError("`policy` must be a function or a module: `lambda t, x: ...`")
     dt = model.schedule.step_length(policy.dt if dt is None and isinstance(policy, MPPI) else dt)
-    term = None if _solver(policy) else policy_term(task, model, policy)
+    require_resolved(model, dt, "the task")
+    held = None if dt is None else model.schedule.grid(dt).times.to(model.device)
+    term = None if _solver(policy) else policy_term(task, model, policy, held)
     if dt is None and term is not None:  # the steps must also resolve how the policy varies in time
+        term.breaks = _marked(term)
         model.schedule = Schedule(
             model.problem, model.probe, [*model.moving, term], model.schedule.outputs
         )
     grid = first_grid(model, 16) if dt is None else model.schedule.grid(dt)
-    jumps = torch.is_grad_enabled() and term is not None and term.discontinuous()
-    loop = ClosedLoop(task, model, policy, grid, scheme, jumps)
+    loop = ClosedLoop(task, model, policy, grid, scheme, term)
     if dt is not None:
         paths, samples = measure(loop, 1)
         return loop, paths, samples, standard_error(samples)

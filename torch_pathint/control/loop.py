@@ -12,12 +12,14 @@ from torch import Tensor
 from torch_pathint.chain import Chain
 from torch_pathint.control.task import ControlProblem, Policy, checked_control
 from torch_pathint.model.model import Model, check_finite
+from torch_pathint.model.refusals import Refusal
 from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.noise import MergedNoise, derive_seed, global_seed
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.rollout import Rollout
+from torch_pathint.particles.score import Jumps, Score, limits
 
 GROUP = 8  # paths that share a random start, where their weights are to be compared
 _CHECKPOINT_FROM = 2**19  # paths x steps; from here on a gradient takes the steps again
@@ -84,7 +86,7 @@ class _Feedback(Guide):
     It gives two log-weights: minus the control's cost, and that against the uncontrolled process.
     """
 
-    records = True
+    records, undone = True, False
 
     def __init__(self, loop: "ClosedLoop", policy: Policy, pathwise: bool) -> None:
         super().__init__(loop.chain)
@@ -102,6 +104,9 @@ class _Feedback(Guide):
         gain = dot(shift, shift) * -0.5
         return z + moving, torch.stack([gain, gain - dot(scored, z)])
 
+    def scored(self, score: Tensor) -> Tensor:
+        return torch.stack([torch.zeros_like(score), -score])
+
 
 class ClosedLoop:
     """A task and a policy on a time grid. The control is held over each step."""
@@ -113,37 +118,60 @@ class ClosedLoop:
         policy: Policy,
         grid: TimeGrid,
         scheme: str | None = None,
-        policy_jumps: bool = False,
+        term: Term | None = None,
     ) -> None:
-        self.policy_jumps = policy_jumps
+        """`term` is the policy as checked, unless it is one of the library's own methods."""
         self.task, self.model, self.policy, self.grid = task, model, policy, grid
-        self.chain = Chain(model, grid, scheme)
-        self.units, self.times = task.units(model.origin), grid.times.to(model.device)
+        self.chain, self.term = Chain(model, grid, scheme), term
+        self.units = task.units(model.origin)
+        self.times = torch.cat([self.chain.departures, grid.times[-1:].to(model.device)])
         self.root_dt = grid.lengths.sqrt().to(model.origin).view(-1, 1, *[1] * model.origin.ndim)
+        self._others = [] if term is None else [term]
+        amended = term and (term.slivers or term.traits.detached or model.dtype != model.stated)
+        self.acting = term if term and amended and not hasattr(policy, "reset") else policy
 
     @cached_property
     def rough(self) -> bool:
         """Whether derivatives along a path miss part of the cost's gradient."""
-        terms = self.model.terms
-        return self.policy_jumps or any(t.traits.opaque or t.discontinuous() for t in terms)
+        if self.term is not None and (self.term.traits.detached or self.term.discontinuous):
+            return True
+        return any(term.traits.opaque or term.discontinuous for term in self.model.terms)
 
-    @property
-    def learns_dynamics(self) -> bool:
-        """Whether the drift, the noise or the start has a parameter that requires a gradient."""
-        model = self.model
-        parts = (part.traits.tensors for part in (model.drift, model.diffusion) if part)
-        return any(parts) or model.start.mean.requires_grad or model.start.cov.requires_grad
+    @cached_property
+    def _jumps(self) -> Jumps | None:
+        """What a `Score` must cross, if paths or jumps move other than by the control."""
+        jumps = Jumps(self.model, self._others)
+        moving = any(term.traits.thresholds or term.traits.odds for term in self.model.terms)
+        moving = moving or any(term.traits.thresholds for term in self._others)
+        return jumps if self.rough and jumps and (moving or self.model.movers) else None
+
+    def guard(self, cost: Tensor) -> Tensor:
+        """The cost, refusing the derivatives that would be wrong."""
+        refusals = limits(self.model, self.chain.scheme, self._others)
+        for term in self._others:
+            refusals.append(term.lost)
+            if term.slivers and self.rough:
+                reason = "it times a switch in `policy`, and a function jumps in x"
+                refusals.append(Refusal({term.slivers.shifts}, reason))
+        return self.model.guard(cost, refusals)
+
+    def guard_paths(self, values: Tensor) -> Tensor:
+        """The same for states or controls, whose gradient a score replaces if the loop is rough."""
+        tensors = self.model.movers.union(*(term.traits.tensors for term in self._others))
+        reason = "a function jumps in x or is random, so that only `cost` has a gradient"
+        refused = [Refusal(tensors, reason)] if tensors and self.rough else []
+        return self.model.guard(self.guard(values), refused)
 
     @cached_property
     def _term(self) -> Term:
-        return policy_term(self.task, self.model, self.policy)
+        return self.term or policy_term(self.task, self.model, self.policy, self.times)
 
     def controls(self, x: Tensor, nodes: slice | Tensor = slice(-1)) -> Tensor:
         """The policy before any clamp, at states `(K, n, *batch, d)` on the given nodes."""
         return self._term.along(self.times[nodes], x)
 
     def halved(self) -> "ClosedLoop":
-        options = self.grid.halved(), self.chain.scheme, self.policy_jumps
+        options = self.grid.halved(), self.chain.scheme, self.term
         return ClosedLoop(self.task, self.model, self.policy, *options)
 
     def run(
@@ -158,12 +186,14 @@ class ClosedLoop:
         compile: bool = False,
     ) -> Paths:
         """Paths, with the nodes in `keep` or else all. Each step takes `merge` steps' noise."""
-        policy, steps = policy or self.policy, self.grid.steps
+        policy, steps = policy or self.acting, self.grid.steps
         guide = _Feedback(self, policy, not (torch.is_grad_enabled() and self.rough))
         if hasattr(policy, "reset"):  # it remembers, and so cannot be asked twice
             policy.reset()
             guide.careful, compile = True, False
         rollout = Rollout(self.chain, n, seed, compile, guide, scored=False)
+        if not guide.pathwise and self._jumps:
+            rollout.score = Score(self.chain, self._jumps, seed)
         rollout.noise = MergedNoise(rollout.noise, merge)
         large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
         rollout.checkpoints = large and torch.is_grad_enabled() and not guide.careful
@@ -199,11 +229,11 @@ class ClosedLoop:
         return Paths(*fields, -gains[0], gains[1].detach(), score, group)
 
 
-def policy_term(task: ControlProblem, model: Model, policy: Policy) -> Term:
+def policy_term(task: ControlProblem, model: Model, policy: Policy, times: Tensor | None) -> Term:
+    """The policy as checked for these times or, with None, for all."""
     if hasattr(policy, "reset"):
         policy.reset()
-    with global_seed(0, model.device):  # trying a random policy must not move the generator on
-        return model.term("policy", policy, [(task.controls,)])
+    return model.term("policy", policy, [(task.controls,)], times)
 
 
 def first_grid(model: Model, steps: int) -> TimeGrid:

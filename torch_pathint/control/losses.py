@@ -20,7 +20,7 @@ _LEAST_ESS = 0.3
 
 def relative_entropy(loop: ClosedLoop, batch: int, seed: int) -> Iterator[Tensor]:
     """The cost itself, differentiated along the paths: KL(policy || optimum), plus a constant."""
-    yield loop.run(batch, seed, keep={0}).scored_cost().mean()
+    yield loop.guard(loop.run(batch, seed, keep={0}).scored_cost().mean())
 
 
 def log_variance(loop: ClosedLoop, batch: int, seed: int) -> Iterator[Tensor]:

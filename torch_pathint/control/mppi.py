@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,14 @@ from torch_pathint.errors import ExtinctionError
 from torch_pathint.numerics.arrays import as_tensor, check_size, count, positive
 from torch_pathint.numerics.compilation import Kernel
 from torch_pathint.numerics.derivatives import autograd_available
-from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed, resolve_seed
+from torch_pathint.numerics.noise import (
+    Noise,
+    ThreefryNoise,
+    TorchNoise,
+    derive_seed,
+    global_seed,
+    resolve_seed,
+)
 from torch_pathint.particles.rollout import UNROLL, advance
 
 COMPILE_FROM = 2**15  # samples x steps x environments
@@ -173,10 +181,11 @@ class MPPI:
         half = self._noise(self.calls * 8, 8).flatten()[: self._normals]
         half = half.view(self.steps, plant.controls, -1, *x.shape[:-1]).movedim(1, -1)[: len(plan)]
         times = torch.add(plant.times[: len(plan)], self._clock, alpha=t - self.t0)
-        if self._whole:
-            better, u, peak = self._kernel(plant, advance, times, x, plan, half)
-        else:
-            better, u, peak = improve(plant, self._in_pieces, times, x, plan, half)
+        with global_seed(self.seed + self.calls, x.device) if plant.may_draw else nullcontext():
+            if self._whole:
+                better, u, peak = self._kernel(plant, advance, times, x, plan, half)
+            else:
+                better, u, peak = improve(plant, self._in_pieces, times, x, plan, half)
         if not math.isfinite(peak.sum()):
             plant.explain(times, *mirrored(plant, x, plan, stretched(half)[0]))
             raise ExtinctionError(

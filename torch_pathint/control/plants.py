@@ -15,6 +15,7 @@ from torch_pathint.control.task import ControlProblem, Units, control_limits, mo
 from torch_pathint.diagnosis import explain
 from torch_pathint.errors import NonFiniteError
 from torch_pathint.model.model import check_finite
+from torch_pathint.model.rounding import require_resolved
 from torch_pathint.numerics.arrays import in_own_dtype, positive
 from torch_pathint.numerics.matrices import eye, mv
 from torch_pathint.numerics.timegrid import TimeGrid
@@ -27,10 +28,11 @@ class Continuous:
 
     def __init__(self, task: ControlProblem, steps: int, dt: float, scheme: str | None) -> None:
         self.model = model = model_of(task)
+        require_resolved(model, dt, "the plan")
         times = model.t_span[0] + dt * torch.arange(steps + 1, dtype=torch.float64)
         self.chain = Chain(model, TimeGrid(times, torch.zeros(0, dtype=torch.long)), scheme)
         self.step, self.times = self.chain.step, self.chain.times
-        self.like, self.controls = model.origin, task.controls
+        self.like, self.controls, self.may_draw = model.origin, task.controls, model.random
         units = task.units(model.origin)
         self._noise_units = Units(units.root.detach() * math.sqrt(dt), units.bounds)
         # Samples far wider than the bounds would find plans that only luck can follow. So the
@@ -83,7 +85,7 @@ class Discrete:
         control_bounds: Any,
     ) -> None:
         self.dynamics, self.running_cost, self.terminal_cost = functions
-        self.gain = 1 / positive("temperature", temperature)
+        self.gain, self.may_draw = 1 / positive("temperature", temperature), True
         cov = in_own_dtype("noise_cov", noise_cov).detach()
         cov = cov if cov.ndim > 1 else torch.atleast_1d(cov).diag()
         if cov.shape != (len(cov), len(cov)) or torch.linalg.cholesky_ex(cov).info:

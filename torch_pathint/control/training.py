@@ -11,10 +11,11 @@ from torch import nn
 
 from torch_pathint.control import losses, storage
 from torch_pathint.control.cost_to_go import CostToGo
-from torch_pathint.control.loop import ClosedLoop, first_grid
+from torch_pathint.control.loop import ClosedLoop, first_grid, policy_term
 from torch_pathint.control.task import ControlProblem, model_of
 from torch_pathint.control.trainer import Check, Trainer
 from torch_pathint.errors import CheckpointError, UnsupportedProblemError
+from torch_pathint.model.rounding import require_resolved
 from torch_pathint.nn.policies import LinearPolicy, NeuralPolicy
 from torch_pathint.numerics.arrays import check_size, count, one_of, positive
 from torch_pathint.numerics.derivatives import autograd_available
@@ -76,6 +77,7 @@ def train(
     """
     model, most = model_of(task), count("steps", 2000 if steps is None else steps, least=0)
     check_every, dt = count("check_every", check_every), model.schedule.step_length(dt)
+    require_resolved(model, dt, "the task")
     path = None if checkpoint_dir is None else checkpoints.locate(checkpoint_dir)
     model.require_shared(processes := Processes.of(distributed))
     stored = processes.from_first(lambda: checkpoints.read_any(path, storage.KIND))
@@ -92,7 +94,8 @@ def train(
         )
 
     grid = first_grid(model, 32) if dt is None else model.schedule.grid(dt)
-    loop = ClosedLoop(task, model, policy, grid)
+    term = policy_term(task, model, policy.eval(), grid.times.to(model.device))
+    loop = ClosedLoop(task, model, policy, grid, term=term)
     contenders = _contenders(loss, loop)
     batch = count("batch", batch, least=2)
     numbers = 2 * losses.PARTS * batch * model.origin.numel() * grid.steps
@@ -160,6 +163,12 @@ def _contenders(loss: str | CostToGo | None, loop: ClosedLoop) -> dict[str, loss
     if isinstance(loss, CostToGo):
         return {"regression": functools.partial(losses.regression, loss.control)}
     one_of("loss", loss, (None, *losses.LOSSES, "regression"))
+    if loop.term and loop.term.traits.thresholds and loop.term.discontinuous:
+        if loss not in (None, "relative_entropy"):
+            raise UnsupportedProblemError(
+                'A parameter of `policy` moves a jump, which only `loss="relative_entropy"` follows'
+            )
+        loss = "relative_entropy"
     if loss == "adjoint_matching" and loop.rough:
         raise UnsupportedProblemError(
             "Adjoint matching needs derivatives, and cannot see a jump in a cost or in the "

@@ -1,4 +1,4 @@
-"""`fit`: maximum likelihood, or the posterior's mode, through any differentiable log Z."""
+"""`fit`: maximum likelihood, or the posterior's mode, through any method's log Z."""
 
 import contextlib
 import math
@@ -18,10 +18,10 @@ from torch_pathint.errors import (
     ReliabilityWarning,
     UnsupportedProblemError,
 )
-from torch_pathint.estimation.objective import FAILURES, Objective, Quick
+from torch_pathint.estimation.objective import FAILURES, MAX_HESSIAN, Objective, Quick
 from torch_pathint.estimation.parameters import Parameters
 from torch_pathint.estimation.result import Fit
-from torch_pathint.estimation.search import MAX_HESSIAN, Search
+from torch_pathint.estimation.search import Search
 from torch_pathint.mcmc.method import PathMCMC
 from torch_pathint.numerics.arrays import count, one_of
 from torch_pathint.numerics.arrays import positive as above_zero
@@ -140,7 +140,9 @@ def _resumed(path: Path | None, parameters: Parameters, shapes: Any) -> tuple[Te
 
 
 def _check_gradient(objective: Objective, u: Tensor) -> None:
-    """A parameter that `build` turns into a plain number would be fitted wrongly, in silence."""
+    """Find the parameters that `build` turns into plain numbers, and so hides from autograd."""
+    if objective.sampled:
+        objective.blind |= objective.parameters.read_as_numbers(u)
     if objective.sampled or objective.parameters.in_place:
         return
     (here, gradient), h = objective(u), 1e-3
@@ -154,16 +156,14 @@ def _check_gradient(objective: Objective, u: Tensor) -> None:
         if math.isfinite(found) and abs(found - claimed) > (
             0.05 * abs(found) + 0.02 + (bend + objective.roughness) / h
         ):
-            raise ValueError(
-                f"log Z changes with {name!r} in a way that its gradient misses. Keep it a tensor: "
-                "use `torch.stack` and `torch` functions, not `torch.tensor`, `float` or `math`"
-            )
+            objective.blind.add(name)
 
 
 def _exact(objective: Objective, u: Tensor) -> Objective | None:
     """The objective of the default method, if that has a reliable answer."""
     settings = replace(objective.settings, tol=max(objective.settings.tol, _CHECK_TOL))
     exact = Objective(objective.parameters, Default(), settings, objective.log_prior)
+    exact.blind = objective.parameters.read_as_numbers(u) & objective.blind
     with contextlib.suppress(*FAILURES):
         exact.hold(u)
         if all(post.reliable.all() for post in exact.posts):

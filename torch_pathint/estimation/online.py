@@ -18,10 +18,11 @@ from torch_pathint.model.labels import one_row
 from torch_pathint.model.model import Model
 from torch_pathint.model.observations import Observations
 from torch_pathint.model.problem import Problem
+from torch_pathint.model.rounding import precise
 from torch_pathint.model.start import Cloud, Start
 from torch_pathint.numerics.arrays import as_times
 from torch_pathint.numerics.derivatives import autograd_available
-from torch_pathint.numerics.noise import derive_seed, resolve_seed
+from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.numerics.scan import each
 from torch_pathint.particles.method import Particles
 from torch_pathint.posterior import Method, Posterior, Settings
@@ -62,6 +63,7 @@ class OnlineFilter:
         **errors: Any,
     ) -> None:
         model = Model(problem)
+        model = precise(model, model.schedule.step_length(dt))
         if problem.observations or problem.terminal or problem.event:
             raise UnsupportedProblemError(
                 "`OnlineFilter` takes a problem with no `observations`, `terminal` or `event`. "
@@ -72,7 +74,7 @@ class OnlineFilter:
                 f"{method!r} cannot run online. Use `Kalman()`, `MomentClosure()`, `Ensemble()` or "
                 "`Particles()`"
             )
-        self.problem, self.errors = problem, errors
+        self.problem, self.errors, self._whole = problem, errors, model
         self.method: Method | None = method
         self._post: Posterior | None = None
         self.seed, self.updates = resolve_seed(seed), 0
@@ -128,7 +130,9 @@ class OnlineFilter:
             }
             changes["observations"] = Observations([t], one_row("y", y), **kept | errors)
         point = self._start.mean.to(self._dtype) if self.updates else self.problem.start
-        model = Model(self.problem.replace(**changes, start=point, start_std=None), [t])
+        model = Model(
+            self.problem.replace(**changes, start=point, start_std=None), [t], like=self._whole
+        )
         model.start = self._start
         return model
 
@@ -149,7 +153,8 @@ class OnlineFilter:
             model.start.mean = start.mean.to(model.dtype)
             post = method.run(model, settings)
             n = post.method.n  # type: ignore[attr-defined]
-            return post, Cloud(post.sample(n, derive_seed(self.seed, self.updates, 1))[0])
+            stream = generator(derive_seed(self.seed, self.updates, 1), model.device)
+            return post, Cloud(post.smoothed._sample(n, stream)[0])
         post = method.run(model, settings)
         law = carried(each(lambda field: field[0, 0], post.filtered.split()))  # type: ignore[union-attr]
         if isinstance(law, Carried) and not isinstance(start, Carried):

@@ -1,6 +1,6 @@
 """The user's parameters as one vector with no constraints, whose natural unit is about 1."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch_pathint.model.problem import Problem
 from torch_pathint.numerics.arrays import as_finite, in_own_dtype
 from torch_pathint.numerics.host import require_trainable
+from torch_pathint.program.recording import record
 
 
 class Parameters:
@@ -73,25 +74,37 @@ class Parameters:
             for (name, value), part in zip(self.first.items(), parts, strict=True)
         }
 
-    def load(self, u: Tensor) -> tuple[dict[str, Tensor], Any]:
-        """The parameters, as leaves of the graph, and the problem or problems that they give."""
+    def load(self, u: Tensor, held: Container[str] = ()) -> tuple[dict[str, Tensor], Any]:
+        """The parameters, as leaves of the graph unless `held`, and the problems that they give."""
         values = self.named(self.natural(u))
         if self.in_place:
             for name, weight in self.first.items():
                 weight.detach().copy_(values[name])
             return self.first, self.build
-        values = {name: v.requires_grad_(torch.is_grad_enabled()) for name, v in values.items()}
+        for name, value in values.items():
+            value.requires_grad_(torch.is_grad_enabled() and name not in held)
         built = self.build(**values)
         if not (listed(built) and all(isinstance(problem, Problem) for problem in listed(built))):
             raise TypeError(f"`build` must return a `Problem` or a list of them, not {built!r}")
         return values, built
 
-    def gradient(self, value: Tensor, leaves: dict[str, Tensor], u: Tensor) -> Tensor:
-        found: Any = [None] * len(leaves)
-        if value.requires_grad:
-            found = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
-        pairs = zip(found, leaves.values(), strict=True)
-        return _joined(0 * leaf if g is None else g for g, leaf in pairs) * self.slope(u)
+    def gradient(self, slopes: Mapping[str, Tensor], u: Tensor) -> Tensor:
+        """From the slopes in some of the parameters; zero for the others."""
+        parts = (slopes.get(name, torch.zeros_like(value)) for name, value in self.first.items())
+        return _joined(parts) * self.slope(u)
+
+    def places(self, names: Container[str]) -> list[int]:
+        """The coordinates of the named parameters."""
+        flags = (torch.full_like(value, name in names) for name, value in self.first.items())
+        return _joined(flags).nonzero()[:, 0].tolist()
+
+    def read_as_numbers(self, u: Tensor) -> set[str]:
+        """The parameters that `build` takes out of torch."""
+        if self.in_place:
+            return set()
+        values = {name: v.requires_grad_() for name, v in self.named(self.natural(u)).items()}
+        program = record(lambda t, x: self.build(**values) and x, u[0], u)
+        return {name for name, v in values.items() if v in program.tensors([program.exits])}
 
 
 def listed(built: Any) -> list[Problem]:

@@ -13,9 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_pathint.estimation.objective import FAILURES, Objective
+from torch_pathint.estimation.objective import FAILURES, MAX_HESSIAN, Objective
 
-MAX_HESSIAN = 64  # parameters
 _MEMORY = 30  # steps, of L-BFGS; the settings are also chosen anew this often
 _STALL = 10, 0.1  # steps, and the gain over them below which a large model has converged
 _ROUNDS = 6
@@ -34,6 +33,7 @@ class _Differences(NamedTuple):
 _NARROW = _Differences(1e-3, 3e-5, 30, central=False)
 _KINKED = _Differences(0.02, 0.01, 3)
 _WIDE = _Differences(0.02, 1e-3, 30)
+_UNEVEN = _Differences(0.3, 0.03, 3)
 _SAMPLED = _Differences(1.0, 0.1, 3)
 
 
@@ -166,10 +166,7 @@ class Search:
     def _measure(self, gradient: Tensor) -> Tensor | None:
         """Set `cov` and `loose`. If this is a saddle, return a direction that leads down."""
         least = torch.where(self.objective.parameters.positive, 1e-6, 1e-12 / (1 + self.u**2))
-        exact = self.objective.posts[0].log_z.dtype == torch.float64
-        for how in (
-            [_SAMPLED] if self.objective.sampled else [_NARROW, _KINKED] if exact else [_WIDE]
-        ):
+        for how in self._differences():
             hessian = torch.stack([self._column(k, gradient, how) for k in range(len(self.u))])
             scale = hessian.diag().abs().maximum(least).rsqrt()
             if ((hessian - hessian.T) * scale * scale[:, None]).abs().max() < _LOPSIDED:
@@ -183,6 +180,15 @@ class Search:
         )
         reach = vectors[:, 0].abs().max()
         return vectors[:, 0] / reach if values[0] < -max(0.01, 0.1 * float(reach) ** 2) else None
+
+    def _differences(self) -> list[_Differences]:
+        """Those to try for the Hessian, narrowest first."""
+        objective = self.objective
+        if objective.sampled:
+            return [_SAMPLED]
+        if objective.blind or objective.cornered:
+            return [_UNEVEN]
+        return [_NARROW, _KINKED] if objective.posts[0].log_z.dtype == torch.float64 else [_WIDE]
 
     def _column(self, k: int, gradient: Tensor, how: _Differences) -> Tensor:
         """Differences of the gradient over a fair share of the error bar."""

@@ -156,7 +156,7 @@ class Extended(Linearisation):
 
     def _leading(self, points: Tensor, change: Tensor, spread: Tensor) -> list[int]:
         """How many nodes in a row have settled, and how many are finite."""
-        rounding = 30 * torch.finfo(self.model.dtype).eps * points.abs().cummax(1).values
+        rounding = 30 * torch.finfo(self.model.resolution).eps * points.abs().cummax(1).values
         limit = _SETTLED * spread + rounding
         tests = torch.stack([change.abs() <= limit, (change + limit).isfinite()])
         return tests.movedim(2, 1).flatten(2).all(2).cumprod(1).sum(1).tolist()

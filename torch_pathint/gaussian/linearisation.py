@@ -123,7 +123,7 @@ class Linearisation:
 
     def _linearise(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         """A linear model in float32 is read at zero, where the state swallows no small term."""
-        if self.model.dtype == torch.float64 or not self.model.linear:
+        if self.model.resolution == torch.float64 or not self.model.linear:
             return linearise(function, x)
         level, jacobian = linearise(function, torch.zeros_like(x))
         return level + mv(jacobian, x), jacobian

@@ -20,6 +20,7 @@ from torch_pathint.gaussian.odes import require_flow
 from torch_pathint.gaussian.paths import Level, Smoother
 from torch_pathint.gaussian.refinement import find_minima
 from torch_pathint.model.model import Model
+from torch_pathint.model.term import invented_states
 from torch_pathint.numerics.arrays import count, one_of
 from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.posterior import Method, Mode, Posterior, Settings
@@ -64,7 +65,7 @@ class Gaussian(Method):
         self._check(model, settings)
         shoots, corrected = self.solver == "shooting", self.estimate == "corrected"
         halvings = 0 if (shoots and not corrected) or model.period else self.halvings
-        with torch.no_grad():
+        with torch.no_grad(), invented_states("`Gaussian`"):
             minima = find_minima(model, settings, self.starts, halvings, self._discrete_estimate)
             actions, discrete = zip(*minima.levels, strict=True)
             real, solutions = minima.real, discrete
@@ -107,7 +108,7 @@ class Gaussian(Method):
         if isinstance(solutions[0], shooting.Shot):
             diagnostics["shooting_loss"] = solutions[0].loss[0].detach()
         return Posterior(
-            log_z.logsumexp(0).to(model.dtype),
+            log_z.logsumexp(0),
             None,
             reliable,
             times,
@@ -165,5 +166,6 @@ def _modes(
     paths = [v.take_along_dim(ranking[None, ..., None], 1).unbind(1) for v in (x, p, velocity)]
     scalars = [value.take_along_dim(ranking, 0).unbind(0) for value in (action, weights)]
     return [
-        Mode(*(v.to(model.dtype) for v in fields)) for fields in zip(*paths, *scalars, strict=True)
+        Mode(*(model.guard(v.to(model.stated)) for v in fields))
+        for fields in zip(*paths, *scalars, strict=True)
     ]

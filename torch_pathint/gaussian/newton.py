@@ -52,7 +52,7 @@ def minimise(action: Action, x: Tensor, p: Tensor) -> tuple[StepExpansion, Tenso
         if not (definite | done | stuck).all():
             chain = _convexified(here, definite | done | stuck)
             step = _step(here, chain, penalty)
-        floor = _ROUNDING[action.model.dtype] * (1 + here.cost.abs())
+        floor = _ROUNDING[action.model.resolution] * (1 + here.cost.abs())
         still = (step.size < _CONVERGED) | ((step.size < floor) & (step.size > previous / 2))
         still = still | (definite & (step.size < action.slack))
         done, stuck = done | (still & definite), stuck | ~step.size.isfinite()

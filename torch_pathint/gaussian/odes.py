@@ -37,7 +37,7 @@ def integrate(
         t = edges[:-1] + lengths * s.detach().clamp(_INSIDE, 1 - _INSIDE)
         return rates(Hamiltonian(model, t, lengths), state)
 
-    ends, tolerance = state.new_tensor([0.0, 1.0]), _TOLERANCE[model.dtype]
+    ends, tolerance = state.new_tensor([0.0, 1.0]), _TOLERANCE[model.resolution]
     limits = {"step_t": ends, "max_num_steps": 10_000}
     try:
         solution = odeint_adjoint(

@@ -46,7 +46,7 @@ def refined(
     fixed = settings.dt is not None or (order == 2 and not model.timed)
     halvings = 0 if model.period or (fixed and not method.halvings) else method.halvings
     tol = settings.tol
-    if order == 2 and model.dtype == torch.float64:
+    if order == 2 and model.resolution == torch.float64:
         tol = min(tol, _LINEAR_TOL)
     grid, done = model.schedule.grid(dt), 0
     passes: list[Pass] = []
@@ -87,8 +87,8 @@ def refined(
     log_z = extrapolate([one.log_z for one in passes], order)
     law = model, times, levels, order, torch.ones_like(log_z)
     return Posterior(
-        log_z[0].to(model.dtype),
-        (error + rounding + torch.finfo(model.dtype).eps * log_z[0].detach().abs()).to(model.dtype)
+        log_z[0],
+        (error + rounding + torch.finfo(model.stated).eps * log_z[0].detach().abs())
         if model.linear
         else None,
         reliable,

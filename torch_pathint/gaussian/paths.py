@@ -78,7 +78,7 @@ class Mixture(Marginals):
         rule = normal_rule if self.model.record.traits.degree <= 2 else dense_rule
         z, weights = (value.to(self._centres) for value in rule(self.model.dim))
         z = z.view(len(z), *[1] * self._weights.ndim, -1)
-        x = self._centres[:, None] + mv(root(self._spreads)[:, None], z)
+        x = self._centres[:, None] + mv(self._roots[:, None], z)
         weights = weights.view(z.shape[:-1]) * self._weights
         return self._recorded(x.flatten(1, 2)), weights.flatten(0, 1)[..., None]
 

@@ -92,7 +92,7 @@ def minimise_loss(action: Action, guess: StepExpansion) -> tuple[Shot, Tensor]:
     length = torch.ones_like(shot.cost)
     for _ in range(MAX_ITERATIONS):
         scale = (dot(shot.x, shot.x) + dot(shot.p, shot.p)).sum(0) + 1e-12
-        limit = _CONVERGED[action.model.dtype] * scale
+        limit = _CONVERGED[action.model.resolution] * scale
         dx, dp = shot.step()
         done = shot.distance <= limit
         if done.all():

@@ -64,7 +64,7 @@ class Smoother(Filter, Paths):
     @torch.no_grad()
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Draw each state given the one before: its mass is carried forward and weighed."""
-        self.model.require_unchanged()
+        self.model.require_recalled()
         sweeps, size, members = self._sweeps, self._mesh.size, self.model.batch.numel()
 
         def draw(masses: Tensor) -> Tensor:
@@ -93,14 +93,14 @@ def field(smoother: Smoother, filtered: Filter, sweeps: Sweeps, picks: Tensor) -
 
     def shaped(values: Tensor) -> Tensor:
         values = values.expand(-1, model.batch.numel(), *values.shape[2:])
-        return values.reshape(len(picks), *model.batch, *mesh.shape).to(model.dtype)
+        return values.reshape(len(picks), *model.batch, *mesh.shape).to(model.stated)
 
     smooth, past = (
         mesh.merged(law.masses.clamp(min=0)) / mesh.spacing.prod() for law in (smoother, filtered)
     )
     log_z = mesh.unreached(sweeps.future[picks]).clamp(min=1e-300).log() + sweeps.log_scales[picks]
     return Field(
-        tuple(axis.to(model.dtype) for axis in mesh.axes),
+        tuple(axis.to(model.stated) for axis in mesh.axes),
         shaped(smooth),
         shaped(past),
         shaped(log_z),

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_pathint.grid.mesh import Mesh
-from torch_pathint.model.model import check_finite
+from torch_pathint.grid.mesh import Mesh, stacked_gaps
+from torch_pathint.model.model import Model, check_finite
+from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import diagonal, eye
 
 # Over offsets -3 to 3. The first two are of sixth order. Adding the third, times |b|, makes the
@@ -26,13 +27,32 @@ def checked(mesh: Mesh, name: str, value: Tensor, t: float) -> Tensor:
     return value
 
 
+def averaged(model: Model) -> bool:
+    """Whether means over the cells place the jumps of the dynamics, as they do those of a drift."""
+    noise = model.diffusion.term
+    return model.period is None and not (noise and noise.discontinuous) and model.full_rank
+
+
 def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
     """b, nu and V, each `(K, B, G, ...)`, for K rows of `step_times`."""
     model, diffusion = mesh.model, mesh.model.diffusion
 
-    def on_mesh(name: str, along: Callable[[Tensor, Tensor], Tensor], t: Tensor) -> Tensor:
-        values = mesh.evaluate(lambda x: along(t, x.expand(len(t), *x.shape)).movedim(0, -1))
-        values = values.movedim(-1, 0)
+    def on_mesh(
+        name: str, along: Callable[[Tensor, Tensor], Tensor], t: Tensor, term: Term | None = None
+    ) -> Tensor:
+        def at(x: Tensor) -> Tensor:
+            return mesh.evaluate(lambda x: along(t, x.expand(len(t), *x.shape)).movedim(0, -1), x)
+
+        def gaps(x: Tensor) -> Tensor:
+            assert term is not None
+            return stacked_gaps([term.gaps(time, x) for time in t] * width)
+
+        if term is None:
+            values = at(mesh.x).movedim(-1, 0)
+        else:
+            width = model.dim if term is model.drift else 1
+            values = mesh.sampled(lambda x: at(x).flatten(2), term, gaps).unflatten(2, (width, -1))
+            values = (values if term is model.drift else values[:, :, 0]).movedim(-1, 0)
         if not values.detach().sum().isfinite():
             for value, time in zip(values, t.tolist(), strict=True):
                 checked(mesh, name, value, time)
@@ -43,8 +63,11 @@ def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
 
     (t, t_potential, _), drift, killing = times.unbind(-1), model.drift, model.potential
     zero, nu = mesh.x.new_zeros(len(t), 1, *mesh.x.shape), on_mesh("diffusion", covariance, t)
-    b = on_mesh("drift", drift.along, t) if drift else zero
-    return [b, nu, on_mesh(killing.name, killing.along, t_potential) if killing else zero[..., 0]]
+    jumping = drift if drift and drift.discontinuous and averaged(model) else None
+    b = on_mesh("drift", drift.along, t, jumping) if drift else zero
+    if killing is None:
+        return [b, nu, zero[..., 0]]
+    return [b, nu, on_mesh(killing.name, killing.along, t_potential, killing)]
 
 
 @functools.cache

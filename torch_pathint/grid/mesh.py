@@ -11,13 +11,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_pathint.grid.cells import Cells
 from torch_pathint.model.model import Model
+from torch_pathint.model.term import Term
+from torch_pathint.numerics.derivatives import tangent
 from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
 from torch_pathint.numerics.quadrature import normal_rule
 
 Box = tuple[tuple[float, float], ...]
+Gaps = Callable[[Tensor], Tensor]
 _INTERPOLATION_POINTS = 6
-SUBCELLS = {1: 256, 2: 6, 3: 3}  # per axis
+
+
+def stacked_gaps(parts: list[Tensor]) -> Tensor:
+    """K sets of gaps as `(..., K, J)`. Constants fill up those that have fewer."""
+    most = max(1, *(part.shape[-1] for part in parts))
+    pad = torch.nn.functional.pad
+    return torch.stack([pad(part, (0, most - part.shape[-1]), value=1) for part in parts], -2)
 
 
 class Mesh:
@@ -66,23 +76,44 @@ class Mesh:
             value = value.expand(-1, *batch, *value.shape[1 + len(batch) :])
         return value.reshape(len(x), -1, *value.shape[1 + len(batch) :]).transpose(0, 1)
 
-    def log_weight(self, function: Callable[[Tensor], Tensor], jumps: bool) -> Tensor:
-        """A log-weight at the points or, if it may jump, of its average over each cell."""
-        if not jumps:
-            return self.evaluate(function)
-        count, d = SUBCELLS[self.model.dim], self.model.dim
-        line = (torch.arange(count).to(self.x) + 0.5) / count - 0.5
-        offsets = torch.cartesian_prod(*[line] * d).view(-1, 1, d) * self.spacing
-        values = self.evaluate(function, (self.x + offsets).flatten(0, 1)).unflatten(
-            1, (-1, self.size)
-        )
-        return values.clamp(min=-1e100).logsumexp(1) - d * math.log(count)
+    @functools.cached_property
+    def cells(self) -> Cells:
+        return Cells(self.axes)
+
+    def sampled(self, values: Callable[[Tensor], Tensor], term: Term | None, gaps: Gaps) -> Tensor:
+        """`values(x)` `(B, G, K)` at the points or, where `term` jumps, averaged over their cells.
+
+        `gaps(x)` is `(..., K, J)`. A kink that moves has its gradient alone averaged.
+        """
+        bends = term is not None and torch.is_grad_enabled() and bool(term.traits.corners)
+        if term is None or not (term.rough or bends):
+            return values(self.x)
+        fine, fronts = values(self.cells.x).mT, None
+        if bends and term.traits.thresholds and term.traits.located:
+            fronts = self.evaluate(gaps, self.cells.x).permute(3, 0, 2, 1)
+            fine = fine.expand(torch.broadcast_shapes(fine.shape, fronts.shape[1:]))
+        means = self.cells.average(fine, fronts).mT
+        means = means.repeat(1, self.size // means.shape[1], 1)
+        return means if term.rough else values(self.x).detach() + tangent(means)
+
+    def weights(
+        self, log_weights: Callable[[Tensor], Tensor], term: Term | None, gaps: Gaps
+    ) -> tuple[Tensor, Tensor]:
+        """The same for the exponentials of K log-weights, over their largest; and its log."""
+        peaks: list[Tensor] = []
+
+        def scaled(x: Tensor) -> Tensor:
+            logs = self.evaluate(log_weights, x).clamp(min=-1e100)
+            peaks.append(logs.detach().amax(1, keepdim=True))
+            return (logs - peaks[0]).exp() * (peaks[0] > -1e99)
+
+        return self.sampled(scaled, term, gaps), peaks[0]
 
     def start(self, blur: float = 0) -> Tensor:
         """The start's mass at each point, widened by `blur` cells."""
         model, start, volume = self.model, self.model.start, self.spacing.prod()
         if start.law is not None:
-            return self.log_weight(start.log_density, True).exp() * volume
+            return self._density() * volume
         mean = start.mean.double().expand_as(model.origin).reshape(-1, model.dim)
         cov = start.cov.expand(*model.origin.shape, -1).reshape(-1, model.dim, model.dim)
         cov = cov + torch.diag((blur * self.spacing) ** 2)
@@ -92,6 +123,18 @@ class Mesh:
             return (-exponent / 2).exp() * volume
         lines = [self.line(i, mean[:, i, None], cov[:, i, i, None]) for i in range(model.dim)]
         return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), lines)
+
+    def _density(self) -> Tensor:
+        """Of a start that is not Gaussian, averaged over the cells, as its support may end."""
+        model, t, fronts = self.model, self.x.new_tensor(self.model.t_span[:1]), None
+        fine = self.evaluate(model.start.log_density, self.cells.x).exp()
+        if fine.requires_grad:
+            term = model.term("start", lambda t, x: model.start.log_density(x), times=t)
+            if term.traits.thresholds:
+                fronts = self.evaluate(lambda x: term.gaps(t[0], x), self.cells.x).movedim(-1, 0)
+                fine = fine.expand_as(fronts[0])
+        means = self.cells.average(fine, fronts)
+        return means.repeat(1, self.size // means.shape[1])
 
     def line(self, i: int, mean: Tensor, variance: Tensor) -> Tensor:
         """A Gaussian along one axis. One narrower than a cell becomes interpolation weights."""

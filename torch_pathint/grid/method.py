@@ -9,12 +9,15 @@ from torch import Tensor
 from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.grid.box import better_box, distant_mass, edge_mass, first_box
 from torch_pathint.grid.densities import Filter, Smoother, field
+from torch_pathint.grid.generator import averaged
 from torch_pathint.grid.mesh import Box
 from torch_pathint.grid.passage import mesh_for
 from torch_pathint.grid.series import sweeps_for
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.grid.weights import pointlike
 from torch_pathint.model.model import Model
+from torch_pathint.model.refusals import Refusal
+from torch_pathint.model.term import invented_states
 from torch_pathint.numerics.arrays import as_finite, count, positive
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
@@ -60,8 +63,8 @@ class Grid(Method):
 
     def run(self, model: Model, settings: Settings) -> Posterior:
         self._check(model, settings)
-        model.remember()
-        with torch.no_grad():
+        model.limits = limits(model, _is_chain(model, settings))
+        with torch.no_grad(), invented_states("`Grid`"):
             sweeps, dt, error, settled = self._refine(model, settings)
         if model.differentiable:
             mesh = mesh_for(model, sweeps.mesh.box, sweeps.mesh.points)
@@ -87,8 +90,8 @@ class Grid(Method):
                 f"{error.max():.2g}. Raise `points` or `max_work`, or use `Particles()`"
             )
         return Posterior(
-            sweeps.log_z.expand_as(error).reshape(model.batch).to(model.dtype),
-            error.reshape(model.batch).to(model.dtype),
+            sweeps.log_z.expand_as(error).reshape(model.batch),
+            error.reshape(model.batch),
             reliable.reshape(model.batch),
             times,
             replace(self, points=mesh.points, box=mesh.box),
@@ -109,7 +112,9 @@ class Grid(Method):
         euler = _is_chain(model, settings)
         grid = model.schedule.grid(settings.dt if euler or model.timed else model.span)
         sweeps = sweeps_for(mesh_for(model, self.box, self.points), grid, grid.times[:1], euler)
-        return sweeps.backward(False).log_z.expand(model.batch.numel()).reshape(model.batch)
+        with invented_states("`Grid`"):
+            log_z = sweeps.backward(False).log_z.expand(model.batch.numel()).reshape(model.batch)
+        return model.guard(log_z, limits(model, euler))
 
     def _check(self, model: Model, settings: Settings) -> None:
         if model.dim not in FIRST_POINTS:
@@ -125,16 +130,21 @@ class Grid(Method):
                 raise ValueError(f"`start` lies outside `box` = {self.box}; widen it")
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`Grid` has a rule of its own; leave out `scheme`")
+        model.require_steady("`Grid`")
+        if _is_chain(model, settings) and any(term.slivers for term in model.moving):
+            raise UnsupportedProblemError(
+                "`Grid` has a switch time's gradient in continuous time alone; leave out `scheme`"
+            )
         if model.pinned and not _can_pin(model, self.box):
             model.require_density("In this problem, `Grid`")
         if model.reach is not None and (
-            model.reach.traits.jumps or not model.full_rank or _is_chain(model, settings)
+            model.reach.rough or not model.full_rank or _is_chain(model, settings)
         ):
             raise UnsupportedProblemError(
                 "To follow a `Reach` event, `Grid` needs continuous time, a smooth `g` and noise "
                 "on every coordinate. Use `Particles()`"
             )
-        if model.potential is not None and model.potential.discontinuous():
+        if model.potential is not None and model.potential.discontinuous:
             raise UnsupportedProblemError(
                 "`Grid` cannot place the wall or jump in `potential`. Use `Particles()`"
             )
@@ -203,6 +213,21 @@ class Grid(Method):
             dt = dt / _RATIO if model.timed and settings.dt is None else dt
 
 
+def limits(model: Model, chain: bool) -> list[Refusal]:
+    """The derivatives that a mesh cannot give."""
+    found = []
+    for term in model.functions if torch.is_grad_enabled() else ():
+        traits, reason = term.traits, f"a mesh cannot follow the place of a jump in `{term.name}`"
+        if traits.thresholds and (term.discontinuous or not traits.located):
+            placed = term in model.weights or (
+                term is model.drift and averaged(model) and not chain
+            )
+            if not (placed and traits.located):
+                found.append(Refusal(traits.thresholds, f"{reason}. Use `Particles()`"))
+        found.append(Refusal(traits.corners, f"it moves a kink or a jump in `{term.name}`", 2))
+    return found
+
+
 def _can_pin(model: Model, box: Box | None) -> bool:
     """Whether exact observations can be points of the transition density."""
     if model.likelihood is None or not pointlike(model):
@@ -232,7 +257,7 @@ def _error(values: list[Tensor], model: Model) -> Tensor:
     The boundary of a `Reach` is placed to second order, with an error that is just as uneven.
     """
     before, change = torch.stack(torch.broadcast_tensors(*values)).diff(dim=0).abs()
-    if model.weight_jumps:
+    if model.weight_jumps or model.dynamics_jump:
         return before + change + 1e-9
     if model.reach is not None:
         return torch.maximum(change, before / _RATIO**2) + 1e-9

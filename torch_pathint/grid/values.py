@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.grid.mesh import Box, Mesh
+from torch_pathint.grid.method import limits
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.model.model import Model
 
@@ -95,7 +96,7 @@ class Values:
                     break
                 self._adopt(model, better)
         if model.differentiable:
-            return self.layout.mesh(model)(t, x)[0], rough + cut
+            return model.guard(self.layout.mesh(model)(t, x)[0], limits(model, False)), rough + cut
         return self._meshes[0](t, x)[0] if x.requires_grad else own, rough + cut
 
     def _adopt(self, model: Model, layout: _Layout) -> None:

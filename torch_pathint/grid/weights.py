@@ -2,15 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from torch_pathint.grid.cells import SUBCELLS
 from torch_pathint.grid.generator import checked
-from torch_pathint.grid.mesh import SUBCELLS, Mesh
+from torch_pathint.grid.mesh import Gaps, Mesh, stacked_gaps
 from torch_pathint.grid.propagators import rescaled
 from torch_pathint.model.model import Model
+from torch_pathint.model.term import Term
 from torch_pathint.numerics.scan import joined
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -39,7 +42,8 @@ class Weights:
     def __post_init__(self) -> None:
         self.model = model = self.mesh.model
         self.rows = {node: row for row, node in enumerate(self.grid.observed.tolist())}
-        cells = SUBCELLS[model.dim] ** model.dim if model.weight_jumps else 1
+        fine = any(term.rough or term.traits.corners for term in model.weights)
+        cells = SUBCELLS[model.dim] ** model.dim if fine else 1
         self._chunk_size = max(1, _CHUNK_NUMBERS // (self.mesh.size * cells * model.batch.numel()))
         self._chunk = functools.lru_cache(1)(self._unbound)
 
@@ -96,8 +100,10 @@ class Weights:
         def function(x: Tensor) -> Tensor:
             return seen(x.expand(len(times), *x.shape), rows).movedim(0, -1)
 
-        log_weights = self.mesh.log_weight(function, seen.traits.jumps)
-        weights, peaks = self._scaled(seen.name, log_weights, times)
+        def gaps(x: Tensor) -> Tensor:
+            return stacked_gaps([seen.gaps(first + k, x) for k in range(len(times))])
+
+        weights, peaks = self._scaled(seen.name, times, function, seen.term, gaps)
         if not self.interpolates:
             return weights, peaks
         sharp, narrow = self._interpolating(rows)
@@ -120,12 +126,24 @@ class Weights:
         shape = len(tables[0]), self.model.batch.numel(), -1
         return torch.where(known, masses / mesh.spacing, 1).view(shape), narrow.view(shape)
 
-    def _scaled(self, name: str, log_weights: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-        log_weights = log_weights.movedim(-1, 0).clamp(min=-1e100)
-        peak = log_weights.detach().amax(-1, keepdim=True)
+    def _scaled(
+        self,
+        name: str,
+        times: Tensor,
+        log_weights: Callable[[Tensor], Tensor],
+        term: Term | None,
+        gaps: Gaps,
+    ) -> tuple[Tensor, Tensor]:
+        weights, peak = (part.movedim(-1, 0) for part in self.mesh.weights(log_weights, term, gaps))
         for k in (~peak.isfinite()).flatten(1).any(1).nonzero()[:1, 0].tolist():
-            checked(self.mesh, name, log_weights[k], float(times[k]))
-        return (log_weights - peak).exp() * (peak > -1e99), peak
+            checked(
+                self.mesh,
+                name,
+                self.mesh.evaluate(log_weights)[..., k].clamp(min=0),
+                float(times[k]),
+            )
+            checked(self.mesh, name, weights[k], float(times[k]))
+        return weights, peak
 
     def _at(self, node: int) -> list[list[Tensor]]:
         found, model = [], self.model
@@ -133,9 +151,15 @@ class Weights:
             row = self.rows[node] % self._chunk_size
             found.append([part[row] for part in self._chunk(self.rows[node] - row)])
         if node == self.grid.steps and (terminal := model.terminal) is not None:
-            t = self.end
-            cost = self.mesh.log_weight(lambda x: -terminal(t, x)[..., None], terminal.traits.jumps)
-            found.append([part[0] for part in self._scaled("terminal", cost, self.grid.times[-1:])])
+            t, end = self.end, self.grid.times[-1:]
+            cost = self._scaled(
+                "terminal",
+                end,
+                lambda x: -terminal(t, x)[..., None],
+                terminal,
+                lambda x: terminal.gaps(t, x)[..., None, :],
+            )
+            found.append([part[0] for part in cost])
         if node == self.grid.steps and (counted := self.mesh.counted) is not None:
             found.append([counted, counted.new_zeros(1, 1)])
         return found

@@ -23,7 +23,7 @@ def default_kernels(action: Action, x: Tensor, spread: float) -> tuple[Kernel, .
         return (Redraw(),)
     if not action.has_density:
         return HMC("noise"), Redraw()
-    blind = any(term.traits.opaque or term.traits.jumps for term in action.plain.terms)
+    blind = any(term.traits.opaque or term.rough for term in action.plain.terms)
     dense = model.dim <= _DENSE and not (action.bridged or blind or Lattice.of(action))
     kernels: list[Kernel] = [HMC("gaussian" if dense else "fourier")]
     if blind:

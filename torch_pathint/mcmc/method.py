@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -52,6 +52,7 @@ class PathMCMC(Method):
     (1.9, torch.Size([200, 64, 1]))
     """
 
+    gradients: ClassVar[bool] = False
     kernel: Kernel | Sequence[Kernel] | None = None
     chains: int | None = None
     draws: int | None = None
@@ -78,6 +79,7 @@ class PathMCMC(Method):
     def run(self, model: Model, settings: Settings) -> Posterior:
         if settings.scheme == "heun":
             raise UnsupportedProblemError("`PathMCMC` samples the Euler chain; leave out `scheme`")
+        model.require_steady("`PathMCMC`")
         if not model.start.dense:
             raise UnsupportedProblemError(
                 "`PathMCMC` needs a `start` with a density. Use `Particles()`"

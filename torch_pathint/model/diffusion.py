@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_pathint.model.adapters import name_of
-from torch_pathint.model.term import Probe, Term
+from torch_pathint.model.probe import Probe
+from torch_pathint.model.term import Term
+from torch_pathint.numerics.arrays import snapshot
 from torch_pathint.numerics.matrices import mm, mv
-from torch_pathint.numerics.tracing import Traits
+from torch_pathint.program.traits import Traits
 
 
 class Diffusion:
@@ -28,14 +30,20 @@ class Diffusion:
                     f"diagonal ({d},) or a matrix (*batch, {d}, m), since `start` has d = {d}"
                 )
             self.diagonal = given.ndim < 2
-            self.constant = given
+            self.constant = given.to(probe.x.device)
             self.sources = d if self.diagonal else given.shape[-1]
-            self.traits = Traits(tensors=frozenset([given] if given.requires_grad else []))
+            tensors = frozenset([self.constant] if given.requires_grad else [])
+            self.traits = Traits(tensors=tensors, smooth=tensors)
         else:
             self.term = Term(name_of(given, "diffusion"), given, probe, [(d,), (d, None)])
             self.diagonal = len(self.term.tail) == 1
             self.sources = self.term.tail[-1]
             self.traits = self.term.traits
+
+    def remember(self) -> None:
+        """Keep a constant as it is now."""
+        if self.term is None:
+            self.constant = snapshot(self.constant)
 
     def _scaled(self, value: Tensor) -> Tensor:
         return value if self.scale == 1 else value * self.scale

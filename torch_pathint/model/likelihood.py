@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_pathint.model.observations import Observations
-from torch_pathint.model.term import Probe, Tails, Term
+from torch_pathint.model.probe import Probe
+from torch_pathint.model.term import Tails, Term
 from torch_pathint.numerics.arrays import compact
 from torch_pathint.numerics.matrices import diagonal, dot, mv, total
-from torch_pathint.numerics.tracing import Traits
+from torch_pathint.program.traits import Traits
 
 ALL = slice(None)
 
@@ -48,10 +49,10 @@ class Likelihood:
             # A gap is filled with a real value, so that the user's function sees legal input.
             self.values = torch.where(self.seen, values, _typical(values)).to(probe.x.dtype)
             self.values = self.values.expand(len(order), 1, *batch, p)
-            y = (self.values[0, 0],)
+            y = (self.values[:, 0],)
             function = given.log_likelihood
             self.term = Term(
-                "log_likelihood", function, probe, [(), (p,)], times=self.clock, extra=y
+                "log_likelihood", function, probe, [(), (p,)], times=self.clock, data=y
             )
             if not self.term.tail and (self.seen.any(-1) != self.seen.all(-1)).any():
                 raise ValueError(
@@ -121,6 +122,11 @@ class Likelihood:
         """y - operator(x); zero where y is missing."""
         residual = self.values[rows].to(x.dtype) - self.expected(x, rows)
         return residual if self.complete else torch.where(self.seen[rows], residual, 0)
+
+    def gaps(self, row: int, x: Tensor) -> Tensor:
+        """As `Term.gaps`, for one row."""
+        assert self.term is not None
+        return self.term.gaps(self.clock[row], x, *(() if self.gaussian else self.values[row]))
 
     def __call__(self, x: Tensor, rows: slice = ALL) -> Tensor:
         """The log-likelihood `(M, n, *batch)` of the rows, for states `(M, n, *batch, d)`."""

@@ -24,7 +24,8 @@ def coloured_noise(problem: Problem, correlation_time: Any) -> Problem:
     >>> coloured_noise(Problem(None, 1.0, [0.0], (0, 1)), 0.5).start_std
     tensor([0., 1.])
     """
-    model = Model(problem)
+    with torch.no_grad():  # the widened problem follows any switch times itself
+        model = Model(problem)
     d, m, diffusion = model.dim, model.diffusion.sources, model.diffusion
     tau = _positive("correlation_time", correlation_time, model)
     if tau.shape not in ((1,), (m,)):
@@ -53,7 +54,8 @@ def memory_kernel(
     >>> memory_kernel(Problem(None, 1.0, [2.0], (0, 1)), [-1.0, 0.5], [1.0, 4.0]).start
     tensor([2., 0., 0.])
     """
-    model = Model(problem)
+    with torch.no_grad():  # the widened problem follows any switch times itself
+        model = Model(problem)
     _require_values(weights=weights)
     d, diffusion, rates = model.dim, model.diffusion, _positive("rates", rates, model)[:, None]
     weights, extra = (

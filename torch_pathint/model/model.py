@@ -1,7 +1,9 @@
 """A problem made ready for evaluation."""
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,58 +14,77 @@ from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
 from torch_pathint.model.adapters import name_of
 from torch_pathint.model.diffusion import Diffusion
 from torch_pathint.model.events import Reach
+from torch_pathint.model.laws import converted
 from torch_pathint.model.likelihood import Likelihood
+from torch_pathint.model.probe import Probe, confine
 from torch_pathint.model.problem import Problem
+from torch_pathint.model.refusals import Refusal, guarded
 from torch_pathint.model.schedule import Schedule
 from torch_pathint.model.start import Start
-from torch_pathint.model.term import Probe, Tails, Term, confine
+from torch_pathint.model.term import Tails, Term
+from torch_pathint.numerics.arrays import needing_gradient
 from torch_pathint.numerics.noise import global_seed
 from torch_pathint.numerics.processes import Processes
 
 _SCALAR: Tails = [(), (1,)]
+_RECORD: Tails = [(), (None,), (None, None)]
 
 
 class Model:
     """The checked functions of a `Problem`, and the `schedule` of its times.
 
-    It is built afresh for each call, so it sees the parameters as they are then.
+    It is built afresh for each call, so it sees the parameters as they are then. A model that is
+    `like` it, with other parameters or another span, spares it most of any sampling in time.
+    With `double` it computes in float64, and gives results in the `stated` dtype of its start.
+    A method sets `limits` to the derivatives that it cannot give.
     """
 
     def __init__(
-        self, problem: Problem, times: Any = None, record: Callable[..., Tensor] | None = None
+        self,
+        problem: Problem,
+        times: Any = None,
+        record: Callable[..., Tensor] | None = None,
+        like: "Model | None" = None,
+        double: bool = False,
     ) -> None:
         if not isinstance(problem, Problem):
             raise TypeError(f"`problem` must be a Problem, not {type(problem).__name__}")
         self.problem, self.t_span, self.period = problem, problem.t_span, problem.period
         self.span = self.t_span[1] - self.t_span[0]
         self.start = Start(problem.start, problem.start_std)
+        self.stated: torch.dtype = self.start.mean.dtype if like is None else like.stated
+        self._arguments = problem, times, record, like
+        if double or (like is not None and like.dtype != like.stated):
+            self.start = _doubled(self.start)
         self.batch, self.dim = _batch(problem, self.start), self.start.mean.shape[-1]
         self.origin = self.start.mean.detach().clone().expand(*self.batch, self.dim)
-        self.dtype, self.device = self.origin.dtype, self.origin.device
+        self.dtype: torch.dtype = self.origin.dtype
+        self.device = self.origin.device
         self.bounds = self._bounds()
-        self.probe = probe = Probe.of(problem, self.origin, self.bounds)
+        self.probe = Probe.of(problem, self.origin, self.bounds, self.stated)
+        self.probe = probe = self.probe if like is None else like._passed_on(self.probe)
+        end = self.origin.new_tensor(self.t_span[1:], dtype=torch.float64)
 
-        def term(name: str, function: Any, tails: Tails = _SCALAR) -> Term | None:
+        def rate(name: str, function: Any, tails: Tails = _SCALAR) -> Term | None:
             return None if function is None else self.term(name, function, tails)
 
-        def timeless(function: Any) -> Any:
-            return None if function is None else lambda t, x: function(x)
+        def timeless(name: str, function: Any) -> Term | None:
+            return (
+                None if function is None else self.term(name, lambda t, x: function(x), times=end)
+            )
 
-        self.drift = term("drift", problem.drift, [(self.dim,)])
+        self.drift = rate("drift", problem.drift, [(self.dim,)])
         self.diffusion = Diffusion(problem.diffusion, probe, 1 / math.sqrt(self.period or 1))
-        self.potential = term(name_of(problem.potential, "potential"), problem.potential)
-        self.terminal = term(name_of(problem.terminal, "terminal"), timeless(problem.terminal))
-        self.event = term("event", None if problem.event is None else timeless(problem.event.g))
-        if (
-            problem.event is not None
-            and torch.as_tensor(problem.event.g(probe.x)).dtype == torch.bool
-        ):
+        self.potential = rate(name_of(problem.potential, "potential"), problem.potential)
+        self.terminal = timeless(name_of(problem.terminal, "terminal"), problem.terminal)
+        self.event = timeless("event", problem.event and problem.event.g)
+        if self.event is not None and self.event.programs[0].dtype == torch.bool:
             raise TypeError("An event's `g` must return a number, such as `x - 2`, not `x > 2`")
         self.reach = self.event if isinstance(problem.event, Reach) else None
         if self.event is not None and self.reach is None:
-            self.terminal = term("terminal", _walled(self.terminal, self.event))
-        self.record = term("record", record, [(), (None,), (None, None)])
-        self.moving = [term for term in (self.drift, self.diffusion.term, self.potential) if term]
+            self.terminal = self.term("terminal", _walled(self.terminal, self.event), times=end)
+        self.dynamics = [term for term in (self.drift, self.diffusion.term) if term]
+        self.moving = self.dynamics + ([self.potential] if self.potential else [])
         self.likelihood: Likelihood | None = None
         self.schedule = Schedule(problem, probe, self.moving, times)
         if (given := problem.observations) is not None and not given.values.isnan().all():
@@ -71,41 +92,69 @@ class Model:
                 given, self.schedule.placed("observations", given.times), probe
             )
             self.schedule.observed = self.likelihood.times
+        self.record: Term | None = None
+        if record is not None:
+            shown = probe.samples(128) if self.schedule.outputs is None else self.schedule.outputs
+            self.record = self.term("record", record, _RECORD, shown.to(self.device))
+        for term in self.terms:
+            if term.shares_draws:
+                raise ValueError(
+                    f"`{term.name}` draws random numbers that all the points of a call share. Draw "
+                    "one for each point, with `size=x.shape`, or draw from torch"
+                )
+        self._fixed = problem.fixed | {"times": needing_gradient(times)}
+        self.limits: list[Refusal] = []
 
-    def term(self, name: str, function: Callable[..., Any], tails: Tails) -> Term:
-        """Check a function of `(t, x)` on this model's states."""
-        return Term(name, function, self.probe, tails, scalar=tails is _SCALAR)
+    def term(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        tails: Tails = _SCALAR,
+        times: Tensor | None = None,
+    ) -> Term:
+        """Check a function of `(t, x)` on this model's states, at some times or over the span."""
+        return Term(name, function, self.probe, tails, scalar=tails is _SCALAR, times=times)
 
-    def _fingerprint(self) -> Tensor:
-        """Some values of the functions, which show whether they have changed since."""
-        t, x = self.probe.spread()[0], self.probe.x[0] + 0.1
-        with torch.no_grad():
-            values = [term(t, x, *term.extra) for term in self.terms] + [self.diffusion(t, x)]
-            return torch.stack(
-                [value.nan_to_num(0, 0, 0).sum() for value in (*values, self.start.mean)]
-            )
+    def doubled(self) -> "Model":
+        return Model(*self._arguments, double=True)
+
+    def _passed_on(self, probe: Probe) -> Probe:
+        """Another model's probe, with what this one has learned of the functions of time."""
+        t0, tf = probe.t_span
+        inside = self.t_span[0] <= t0 and tf <= self.t_span[1]
+        known = {t.name: t.breaks[(t.breaks > t0) & (t.breaks < tf)] for t in self.moving if inside}
+        return replace(probe, spacing=self.probe.spacing, known=known)
 
     def remember(self) -> None:
-        """Note the model as it is now, for `unchanged`."""
-        self._remembered = self._fingerprint()
+        """Keep the functions as they are now, for a result that is read later."""
+        self.diffusion.remember()
+        for term in self.functions:
+            term.remember()
 
     def unchanged(self) -> bool:
-        """Whether a result that is read late may still call the functions."""
-        return torch.equal(self._remembered, self._fingerprint())
+        """Whether the user's functions are still those that were remembered."""
+        return all(term.unchanged() for term in self.functions)
 
-    def require_unchanged(self) -> None:
-        if not self.unchanged():
-            raise RuntimeError("The model has changed since `solve`; read the paths before that")
+    def recall(self) -> bool:
+        """Go back to the remembered functions. False if one has changed that left torch."""
+        return all([term.recall() for term in self.functions])  # noqa: C419
+
+    def require_recalled(self) -> None:
+        if not self.recall():
+            raise RuntimeError(
+                "A function that leaves torch has changed since `solve`; read the paths before that"
+            )
 
     def require_shared(self, processes: Processes) -> None:
         if processes.size == 1:
             return
-        with global_seed(0, self.device):
-            sums = [
-                *self._fingerprint(),
-                *([self.likelihood.values.sum()] if self.likelihood else []),
-            ]
-        first, *others = processes.collect(torch.stack(sums).detach())
+        t, x = self.probe.spread()[0], self.probe.x[0] + 0.1
+        with global_seed(0, self.device), torch.no_grad():
+            values = [term(t, x, *term.programs[0].arguments[2:]) for term in self.terms]
+            values += [self.diffusion(t, x), self.start.mean]
+            values += [self.likelihood.values] if self.likelihood else []
+            sums = torch.stack([value.nan_to_num(0, 0, 0).double().sum() for value in values])
+        first, *others = processes.collect(sums)
         if not all(first.shape == own.shape and torch.allclose(first, own, 1e-4) for own in others):
             raise ValueError(
                 "The processes have different problems. Give all the same data, and call "
@@ -125,13 +174,23 @@ class Model:
     @property
     def terms(self) -> list[Term]:
         """The user's functions that decide the measure."""
-        return [term for term in (self.drift, self.diffusion.term) if term] + self.weights
+        return self.dynamics + self.weights
+
+    @property
+    def functions(self) -> list[Term]:
+        """All of the user's functions."""
+        return self.terms + ([self.record] if self.record else [])
 
     @property
     def weights(self) -> list[Term]:
         """Those of `terms` that weigh paths."""
         seen = self.likelihood and self.likelihood.term
         return [term for term in (self.potential, self.terminal, seen, self.reach) if term]
+
+    @property
+    def resolution(self) -> torch.dtype:
+        """The dtype in which the functions compute."""
+        return self.stated if any(term.rounds for term in self.terms) else self.dtype
 
     @property
     def linear(self) -> bool:
@@ -151,19 +210,49 @@ class Model:
         return set(self.diffusion.traits.tensors.union(*(t.traits.tensors for t in self.terms)))
 
     @property
+    def movers(self) -> set[Tensor]:
+        """The tensors that may move a path whose noise is held."""
+        start = self.start
+        found = [start.mean, start.std, start.correlated]
+        found += [] if start.law is None else [start.log_ratio(self.origin)]
+        found += [term.slivers.shifts for term in self.dynamics if term.slivers]
+        for part in filter(None, (self.drift, self.diffusion)):
+            found += part.traits.smooth | part.traits.thresholds  # type: ignore[attr-defined]
+        return {tensor for tensor in found if tensor is not None and tensor.requires_grad}
+
+    @property
+    def parameters(self) -> set[Tensor]:
+        """Every tensor that requires a gradient, and on which results depend."""
+        given = self.problem.observations
+        data = [] if given is None else [given.values, given.std, given.cov]
+        data += self.record.traits.tensors if self.record else ()
+        return self.tensors | self.movers | {t for t in data if t is not None and t.requires_grad}
+
+    @property
     def differentiable(self) -> bool:
-        """Whether results will carry a gradient."""
-        start, given = self.start, self.problem.observations
-        data = [start.mean, start.std, start.correlated]
-        data += [] if given is None else [given.values, given.std, given.cov]
-        data += [] if start.law is None else [start.log_ratio(self.origin)]
-        data += [*self.tensors, *(self.record.traits.tensors if self.record else ())]
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in data)
+        """Whether results may carry a gradient. A branch that was never seen may hold a tensor."""
+        return torch.is_grad_enabled() and bool(
+            any(term.traits.guesses for term in self.functions)
+            or any(self._fixed.values())
+            or self.parameters
+        )
+
+    def guard(self, value: Tensor, limits: Collection[Refusal] | None = None) -> Tensor:
+        """A result, which refuses the derivatives that no method has, and those in `limits`."""
+        refusals = [
+            Refusal(tensors, f"`{name}` is read as plain numbers. Rescale time in the functions")
+            for name, tensors in self._fixed.items()
+        ]
+        refusals += [term.lost for term in self.functions]
+        return guarded(
+            value, [*refusals, *(self.limits if limits is None else limits)], self.problem
+        )
 
     @property
     def full_rank(self) -> bool:
         """Whether noise drives every coordinate throughout, at least at the first state."""
-        times = self.probe.spread(self.diffusion.traits.breaks)
+        noise = self.diffusion.term
+        times = self.probe.spread(None if noise is None else noise.breaks)
         amplitude = self.diffusion.along(
             times, self.origin.expand(len(times), 1, *self.origin.shape)
         )
@@ -173,9 +262,14 @@ class Model:
     @property
     def deterministic(self) -> bool:
         """Whether there is only one path."""
-        if self.diffusion.term is not None or self.start.random:
+        if self.diffusion.term is not None or self.start.random or self.random:
             return False
         return not self.diffusion(self.probe.spread()[0], self.origin).any()
+
+    @property
+    def random(self) -> bool:
+        """Whether a function draws random numbers of its own."""
+        return any(term.traits.random for term in self.terms)
 
     @property
     def pinned(self) -> bool:
@@ -196,7 +290,12 @@ class Model:
     @property
     def weight_jumps(self) -> bool:
         """Whether the weight may be discontinuous in the path."""
-        return any(term.traits.jumps for term in self.weights)
+        return any(term.rough for term in self.weights)
+
+    @property
+    def dynamics_jump(self) -> bool:
+        """Whether the drift or the diffusion is discontinuous in x."""
+        return any(term.discontinuous for term in self.dynamics)
 
     def confine(self, x: Tensor) -> Tensor:
         return confine(x, self.bounds)
@@ -226,10 +325,38 @@ class Model:
                     f"{method} needs derivatives, but `{term.name}` takes x out of autograd or "
                     "is random. Write it in torch operations, or use `Particles()`"
                 )
-            if term in self.weights and term.discontinuous():
+            bearing = term.traits.wraps and self.likelihood and term is self.likelihood.term
+            if term in self.weights and not bearing and term.discontinuous:
                 raise UnsupportedProblemError(
                     f"{method} cannot see the wall or jump in `{term.name}`. Use `Particles()`"
                 )
+        self.limits = []
+        for term in self.terms if self.differentiable else ():
+            if term.discontinuous:  # at a node, one path stays on its side for all nearby values
+                at_nodes = self.period is not None or term in self.weights
+                reason = f"{method} cannot follow the jump in `{term.name}`. Use `Particles()`"
+                tensors = term.traits.thresholds if at_nodes else self.parameters
+                self.limits.append(Refusal(tensors, reason))
+
+    def require_steady(self, method: str) -> None:
+        """Refuse functions that draw random numbers."""
+        if self.random:
+            name = next(term.name for term in self.terms if term.traits.random)
+            raise UnsupportedProblemError(
+                f"{method} cannot use `{name}`, which is random. Use `Particles()`"
+            )
+
+
+def _doubled(start: Start) -> Start:
+    if start.law is not None:
+        return Start(converted(start.law, _double, {}), None)
+    wide = copy.copy(start)
+    wide.mean, wide.std = start.mean.double(), None if start.std is None else start.std.double()
+    return wide
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _walled(terminal: Term | None, event: Term) -> Callable[[Tensor, Tensor], Tensor]:
@@ -237,7 +364,7 @@ def _walled(terminal: Term | None, event: Term) -> Callable[[Tensor, Tensor], Te
 
     def cost(t: Tensor, x: Tensor) -> Tensor:
         g = event(t, x)
-        inside = torch.where(g.isnan(), torch.nan, 0).to(g) if terminal is None else terminal(t, x)
+        inside = g.clamp(0, 0) * 0 if terminal is None else terminal(t, x)  # so that NaN shows
         return torch.where(g < 0, torch.inf, inside)
 
     return cost

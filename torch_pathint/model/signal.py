@@ -16,13 +16,14 @@ class Signal(nn.Module):
     from its time to the next; `interpolation="linear"` joins them. The first and last values
     extend outwards. Unlike a Python `if`, a signal compiles and vectorises, and steps land on its
     times. Values given as a tensor keep their dtype and their gradient; others become the default
-    dtype.
+    dtype. Times given as a tensor that requires a gradient get one.
 
     >>> push = Signal([0.0, 1.0], [2.0, -1.0])
     >>> push(0.5), push(1.0)
     (tensor(2.), tensor(-1.))
     """
 
+    learned: Tensor | None
     time_bits: Tensor
     order: Tensor
     values: Tensor
@@ -30,6 +31,8 @@ class Signal(nn.Module):
     def __init__(self, times: Any, values: Any, *, interpolation: str = "previous") -> None:
         super().__init__()
         one_of("interpolation", interpolation, ("previous", "linear"))
+        learned = isinstance(times, Tensor) and times.requires_grad
+        attach(self, "learned", times if learned else None)
         times, order = as_times("times", times_by_label(times, values)).sort()
         table = as_finite("values", values)
         if table is not values:
@@ -50,18 +53,25 @@ class Signal(nn.Module):
     @property
     def times(self) -> Tensor:
         """The sorted times, float64."""
-        return self.time_bits.view(torch.float64)
+        return self._sorted()[0]
 
-    def _row(self, position: Tensor) -> Tensor:
-        return self.values.index_select(0, self.order.index_select(0, position))[0]
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        """The times, and the row of each. Times that are learned may pass one another."""
+        if self.learned is None:
+            return self.time_bits.view(torch.float64), self.order
+        return tuple(self.learned.to(self.order.device, torch.float64).reshape(-1).sort())  # type: ignore[return-value]
 
     def forward(self, t: Tensor | float) -> Tensor:
-        times = self.times
+        times, order = self._sorted()
+
+        def row(position: Tensor) -> Tensor:
+            return self.values.index_select(0, order.index_select(0, position))[0]
+
         t = torch.as_tensor(t, dtype=torch.float64, device=times.device).reshape(1).clone()
         position = torch.bucketize(t, times, right=True) - 1
         if not self.linear:
-            return self._row(position.clamp(min=0))
+            return row(position.clamp(min=0))
         position = position.clamp(0, len(times) - 2)
         before, after = times[position], times[position + 1]
         fraction = ((t - before) / (after - before)).clamp(0, 1)[0].to(self.values.dtype)
-        return self._row(position) * (1 - fraction) + self._row(position + 1) * fraction
+        return row(position) * (1 - fraction) + row(position + 1) * fraction

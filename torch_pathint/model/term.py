@@ -1,73 +1,39 @@
 """One function of the user's, with its shape checked and its structure known."""
 
-import itertools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_pathint.model.problem import Problem
-from torch_pathint.numerics.arrays import as_times
-from torch_pathint.numerics.jumps import has_jump
+from torch_pathint.errors import NonFiniteError
+from torch_pathint.model.probe import Probe
+from torch_pathint.model.refusals import Refusal
+from torch_pathint.model.slivers import Slivers, slivers, timing
 from torch_pathint.numerics.matrices import total
-from torch_pathint.numerics.tracing import Traits, trace
+from torch_pathint.numerics.noise import global_seed
+from torch_pathint.program import lanes
+from torch_pathint.program.graph import Program
+from torch_pathint.program.modes import FiniteRoots, LateValidation
+from torch_pathint.program.recording import record
+from torch_pathint.program.sampling import has_jump
+from torch_pathint.program.survey import Survey, takes_arrays
+from torch_pathint.program.traits import Traits, edges, jumps_in_x
 
 Tails = list[tuple[int | None, ...]]
-
-
-@dataclass(frozen=True)
-class Probe:
-    """Where functions are tried once before use.
-
-    `x` is the start, under two leading axes whose lengths no other axis has. A result's shape then
-    says without doubt which of its axes run over points.
-    """
-
-    t_span: tuple[float, float]
-    period: float | None
-    x: Tensor
-    bounds: tuple[Tensor, Tensor] | None
-
-    @classmethod
-    def of(cls, problem: Problem, start: Tensor, bounds: tuple[Tensor, Tensor] | None) -> "Probe":
-        lengths = (n for n in itertools.count(2) if n not in start.shape)
-        x = confine(start, bounds).expand(next(lengths), next(lengths), *start.shape)
-        return cls(problem.t_span, problem.period, x, bounds)
-
-    def spread(self, edges: Iterable[float] = ()) -> Tensor:
-        """Times all over the span, with one between any two of the edges."""
-        t0, tf = self.t_span
-        inside = [edge for edge in edges if t0 < edge < tf]
-        cuts = torch.cat([torch.linspace(t0, tf, 9, dtype=torch.float64), as_times("t", inside)])
-        times = cuts.unique().unfold(0, 2, 1).mean(1)
-        if self.period is not None:
-            times = t0 + ((times - t0) / self.period).floor() * self.period
-        return times.to(self.x.device)
-
-    def watch(
-        self, function: Callable[[Tensor, Tensor], Any], times: Tensor | None
-    ) -> tuple[Any, Traits]:
-        """A value, and the traits over the given times or else the whole span."""
-        first = self.t_span[0] if times is None else float(times[0])
-        value, traits = trace(function, self.x.new_tensor(first, dtype=torch.float64), self.x)
-        for _ in range(2 if traits.branches else 0):  # the first round finds the branches' edges
-            tried = self.spread(traits.breaks)
-            if times is not None:  # the given times nearest to those, and the first few hundred
-                near = torch.searchsorted(times, tried).clamp(max=len(times) - 1)
-                tried = torch.cat([times[near], times[:256], times[-1:]]).unique()
-            for time in tried:
-                traits |= trace(function, time, self.x)[1]
-        return value, traits
+_HUNTED_TIMES = 16
 
 
 class Term:
     """`function(t, x, ...)`, returning exactly `(*x.shape[:-1], *tail)` in the dtype of `x`.
 
-    The function itself always sees the start's dtype, and states inside the bounds. `tails` lists
+    The function itself always sees the model's dtype, and states inside the bounds. `tails` lists
     the shapes that a value may have at one point, best first; None stands for any length. With
-    `scalar`, a last axis of length one is dropped.
+    `scalar`, a last axis of length one is dropped. With `times` it is called at those alone, each
+    with a row of `data`. Otherwise it is a rate, whose `breaks` the steps must land on.
     """
 
     def __init__(
@@ -79,13 +45,18 @@ class Term:
         *,
         scalar: bool = False,
         times: Tensor | None = None,
-        extra: tuple[Tensor, ...] = (),
+        data: tuple[Tensor, ...] = (),
     ) -> None:
-        self.name, self.function = name, function
-        self.dtype, self.bounds = probe.x.dtype, probe.bounds
+        self.name, self.probe, self.dtype = name, probe, probe.x.dtype
         try:
-            value, self.traits = probe.watch(lambda t, x: function(t, x, *extra), times)
-            shape = tuple(torch.as_tensor(value).shape)
+            with global_seed(0, probe.x.device):  # trying it must not move the generator on
+                self.function = probe.adapted(function, *(column[0] for column in data))
+                survey = Survey(self.function, probe.x, probe.confine)
+                if times is None:
+                    survey.over_span(probe.t_span, probe.samples, probe.known.get(name))
+                else:
+                    survey.at_times(times, *data)
+                self.traits = Traits.of(survey)
         except Exception as error:
             error.add_note(
                 f"Raised by `{name}` for x of shape {tuple(probe.x.shape)} and dtype {self.dtype}. "
@@ -93,45 +64,212 @@ class Term:
                 "return a tensor."
             )
             raise
-        self.tail = _tail(name, shape, probe.x, tails, constant=self.traits.degree == 0)
+        self.programs, self.breaks, self._times = survey.programs, survey.breaks, times
+        self.rounds = self.function is not function
+        self._data, self._foreign = data, survey.random
+        self.switches = bool(survey.roots) or not survey.whole or len(survey.breaks) > 0
+        fullest = max(self.programs, key=lambda program: len(program.shape))
+        self.tail = _tail(name, fullest.shape, probe.x, tails, constant=not fullest.facts.degree)
         self.squeeze = scalar and self.tail == (1,)
-        self.vectorises = not self.traits.branches
-        self._probe, self.extra = probe, extra
+        self.vectorises = not (self.traits.branches or self.traits.random)
+        self._replays = self.traits.whole and any(map(lanes.shares_draws, self.programs))
+        self._misleads = self.traits.whole and any(p.draws or p.facts.cut for p in self.programs)
+        self._kept: list[Program] = []
+        self._check_rounding()
+        self.slivers: Slivers | None = None
+        self.timing = timing(survey) if times is None and probe.period is None else frozenset()
+        if self.timing and torch.is_grad_enabled():
+            self._follow_timing(survey)
 
-    def discontinuous(self) -> bool:
-        """Whether a jump in x that the traits allow can really be found."""
-        if not self.traits.jumps:
+    def _check_rounding(self) -> None:
+        t0, tf = self.probe.t_span
+        rounding = torch.finfo(torch.float32).eps * max(abs(t0), abs(tf))
+        if rounding > 1e-3 * (tf - t0) and any(program.rounds_time for program in self.programs):
+            raise ValueError(
+                f"`{self.name}` turns t into float32, whose rounding of {rounding:.2g} is too "
+                "coarse for `t_span`. Subtract t0 first, or count time from a nearer origin"
+            )
+
+    def _follow_timing(self, survey: Survey) -> None:
+        solved = self.traits.whole and not self.traits.random
+        if not solved or (found := slivers(survey, self.probe.t_span)) is None:
+            self.traits = replace(self.traits, lost=self.traits.lost | self.timing)
+        elif len(found.starts):
+            self.slivers = found
+            self.traits = replace(self.traits, tensors=self.traits.tensors | {found.shifts})
+
+    @property
+    def lost(self) -> Refusal:
+        reason = (
+            f"`{self.name}` takes it out of autograd, or uses it in a switch or a draw that cannot "
+            "be followed. Keep to torch operations, or detach it beforehand"
+        )
+        return Refusal(self.traits.lost, reason)
+
+    @property
+    def shares_draws(self) -> bool:
+        """Whether all points of a call get the same random numbers, and no replay can mend it."""
+        if not self.traits.random or self.traits.whole:
             return False
-        times = self._probe.spread(self.traits.breaks)[: None if self.traits.timed else 1]
-        return any(self._jumps_at(t) for t in times)
+        own = any(program.draws or takes_arrays(program) for program in self.programs)
+        return not own or any(map(lanes.shares_draws, self.programs))
 
-    def _jumps_at(self, t: Tensor) -> bool:
-        return has_jump(lambda x: self(t, x, *self.extra), self._probe.x[0, 0])
+    def __call__(self, t: Tensor, x: Tensor, *data: Tensor) -> Tensor:
+        if self.slivers is None:
+            return self._value(x, data, t)
+        return self.slivers(partial(self._value, x, data), t)
 
-    def __call__(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
-        own = x if x.dtype == self.dtype else x.to(self.dtype)  # these tests spare slower calls
-        value, shape = self.function(t, confine(own, self.bounds), *extra), x.shape[:-1] + self.tail
+    def _value(self, x: Tensor, data: tuple[Tensor, ...], t: Tensor) -> Tensor:
+        own, shape = self._inside(x), x.shape[:-1] + self.tail
+        try:
+            value = self._evaluate(t, own, *data)
+        except Exception as error:
+            value = self._salvage(error, t, own, data)
         if not isinstance(value, Tensor):
             value = x.new_tensor(value)
         if value.shape != shape or value.dtype != x.dtype or value.device != x.device:
             value = value.to(x).expand(shape)
         return total(value) if self.squeeze else value
 
-    def along(self, t: Tensor, x: Tensor, *extra: Tensor) -> Tensor:
+    def _inside(self, x: Tensor) -> Tensor:
+        return self.probe.confine(x if x.dtype == self.dtype else x.to(self.dtype))
+
+    def _evaluate(self, t: Tensor, x: Tensor, *data: Tensor) -> Any:
+        traits, graph = self.traits, torch.is_grad_enabled()
+        if self._replays or (self._misleads and graph and (x.requires_grad or traits.tensors)):
+            return self.replay(t, x, *data)[0]
+        x = x.detach() if traits.detached else x
+        if graph and (traits.clamps or (traits.roots and self.probe.bounds is not None)):
+            with FiniteRoots():
+                return self.function(t, x, *data)
+        return self.function(t, x, *data)
+
+    def _salvage(self, error: Exception, t: Tensor, x: Tensor, data: tuple[Tensor, ...]) -> Tensor:
+        """NaN at the states that are not finite, or that a distribution refuses."""
+        bad = ~x.isfinite().all(-1)
+        try:
+            with LateValidation() as checks:
+                value = self._evaluate(t, torch.where(bad[..., None], self.probe.x[0, 0], x), *data)
+            for valid in checks.valid:
+                if valid.shape[: bad.ndim] == bad.shape:
+                    bad = bad | ~valid.reshape(*bad.shape, -1).all(-1)
+                elif not valid.all():
+                    raise error
+            value = torch.as_tensor(value).to(x).expand(bad.shape + self.tail)
+        except Exception:
+            error.raised_by = self.name  # type: ignore[attr-defined]
+            raise error from None
+        return value.masked_fill(bad.view(bad.shape + (1,) * len(self.tail)), torch.nan)
+
+    def along(self, t: Tensor, x: Tensor, *data: Tensor) -> Tensor:
         """The values at times `(K,)`, for arguments that have time as their first axis."""
-        if not (self.traits.timed or extra):
+        if not (self.traits.timed or data):
             return self(t[0], x)
         if self.vectorises and len(t) > 1:
             try:
-                return torch.vmap(self.__call__)(t, x, *extra)
+                return torch.vmap(self.__call__)(t, x, *data)
             except (RuntimeError, ValueError):  # if the fault is the function's, the loop raises it
                 self.vectorises = False
-        return torch.stack([self(*point) for point in zip(t, x, *extra, strict=True)])
+        return torch.stack([self(*point) for point in zip(t, x, *data, strict=True)])
+
+    def _program(self, t: Tensor, *data: Tensor) -> Program:
+        """The branch that Python takes at this time. A switch's very instant may have its own."""
+        if not self.traits.branches:
+            return self.programs[0]
+        for program in self.programs:
+            if program.holds(t, self.probe.x, *data):
+                return program
+        with global_seed(0, t.device):
+            return record(self.function, t, self.probe.x, *data)
+
+    def replay(self, t: Tensor, x: Tensor, *data: Tensor) -> list[Tensor]:
+        """The values from the graph, and the log-probability of each point's discrete draws."""
+        with FiniteRoots():
+            return lanes.replay(self._program(t, *data), self.tail, t, self._inside(x), *data)
+
+    def gaps(self, t: Tensor, x: Tensor, *data: Tensor) -> Tensor:
+        """`(..., J)`: functions that change sign where it may jump in x, if that is `located`."""
+        program = self._program(t, *data)
+        if not (marks := edges(program)):
+            return x[..., :0]
+        with FiniteRoots():
+            return lanes.gaps(program, marks, t, self._inside(x), *data).to(x.dtype)
+
+    def _tried(self) -> list[tuple[Tensor, ...]]:
+        """Some times, each with its data, that show the function in all its phases."""
+        times = self.probe.spread(self.breaks) if self._times is None else self._times
+        count = min(len(times), _HUNTED_TIMES if len(self.breaks) else 1 + 2 * self.traits.timed)
+        rows = torch.linspace(0, len(times) - 1, count).long().tolist()
+        found = [(times[k], *(column[k] for column in self._data)) for k in rows]
+        branches = self.programs[:_HUNTED_TIMES] if self.traits.branches else []
+        return found + [(one.arguments[0], *one.arguments[2:]) for one in branches]
+
+    @cached_property
+    def discontinuous(self) -> bool:
+        """Whether a jump in x that the traits allow can really be found."""
+        if self.traits.random or not self.traits.jumps:
+            return any(program.marks(jumps_in_x) for program in self.programs)
+        return any(self._jumps_at(*point) for point in self._tried())
+
+    @property
+    def rough(self) -> bool:
+        """Whether it must be taken to jump: it was not seen to be continuous across each switch."""
+        phases = len(self.probe.spread(self.breaks))
+        unseen = self.traits.timed and (self._times is not None or phases > _HUNTED_TIMES)
+        return self.traits.jumps and (unseen or not self.traits.located or self.discontinuous)
+
+    @property
+    def walled(self) -> bool:
+        """Whether a jump may be to an infinity."""
+        values = (value for program in self.programs for value in program.inputs.values())
+        return any(torch.as_tensor(value).isinf().any() for value in values)
+
+    def _jumps_at(self, t: Tensor, *data: Tensor) -> bool:
+        aims = self.traits.located and self._program(t, *data).marks(jumps_in_x)
+        gaps = (lambda x: self.gaps(t, x, *data)) if aims else None
+        try:
+            return has_jump(lambda x: self._value(x, data, t), gaps, self.probe.x[0, 0])
+        except Exception:  # it refuses the states that we invented, and so nothing is proved
+            return True
+
+    def remember(self) -> None:
+        """Keep the function as it is now, for `unchanged` and `recall`."""
+        self._kept = [program.snapshot() for program in self.programs]
+
+    def unchanged(self) -> bool:
+        if not self._kept:
+            return True
+        with global_seed(0, self.probe.x.device):
+            try:
+                now = [record(self.function, *kept.arguments) for kept in self._kept]
+            except Exception:
+                return False
+        return all(
+            kept.key == program.key if self._foreign else kept.same(program)
+            for kept, program in zip(self._kept, now, strict=True)
+        )
+
+    def recall(self) -> bool:
+        """Replay what was remembered if the function has changed since. False if that cannot be."""
+        if self.programs is self._kept or self.unchanged():
+            return True
+        if self.traits.whole:
+            self.programs, self._replays = self._kept, True
+        return self.traits.whole
 
 
-def confine(x: Tensor, bounds: tuple[Tensor, Tensor] | None) -> Tensor:
-    """The nearest states inside the bounds."""
-    return x if bounds is None else x.clamp(*bounds)
+@contextlib.contextmanager
+def invented_states(method: str) -> Iterator[None]:
+    """A search that visits states which no path may reach takes the blame for a failure there."""
+    try:
+        yield
+    except Exception as error:
+        if (name := getattr(error, "raised_by", None)) is None:
+            raise
+        raise NonFiniteError(
+            f"{method} tried `{name}` at states of its own choice, and it raised {error!r}. "
+            "Declare `bounds`, or use `Particles()`"
+        ) from error
 
 
 def _tail(

@@ -109,6 +109,7 @@ class Kernel:
             except (
                 torch._dynamo.exc.TorchDynamoException,
                 torch._dynamo.exc.FailOnRecompileLimitHit,
+                torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode,
             ) as error:
                 _log.info("%s runs without compilation: %s", self.function.__name__, error)
                 self.compiled, self.failed = False, True

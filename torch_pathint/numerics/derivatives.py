@@ -39,6 +39,11 @@ def variable(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
+def tangent(value: Tensor) -> Tensor:
+    """Zeros with the gradient of `value`."""
+    return value - value.detach()
+
+
 def gradients(
     value: Tensor, inputs: Sequence[Tensor], graph: bool, weights: Tensor | None = None
 ) -> Sequence[Tensor]:

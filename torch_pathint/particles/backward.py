@@ -15,7 +15,8 @@ _PROPOSALS = 6
 def possible(rollout: Rollout) -> bool:
     """Whether a step has a density, by which other parents can be compared."""
     model = rollout.model
-    return model.reach is None and model.diffusion.sources == model.dim and model.full_rank
+    plain = model.reach is None and not model.random
+    return plain and model.diffusion.sources == model.dim and model.full_rank
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch_pathint.chain import Chain
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.model.model import check_finite
+from torch_pathint.model.term import Tails
 from torch_pathint.numerics.matrices import (
     diagonal,
     dot,
@@ -35,6 +36,7 @@ class Guide(ABC):
     leaving: Any
     complete = True  # false if it is known to steer away from routes that matter
     careful = False  # true while the cause of a NaN is sought
+    undone = True  # false if the steered paths are what is meant, as those of a policy are
     records = False  # true if it keeps tensors of the last step
 
     def __init__(self, chain: Chain) -> None:
@@ -47,6 +49,10 @@ class Guide(ABC):
     def start(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The same for the noise of a Gaussian start."""
         return z, z.new_zeros(())
+
+    def scored(self, score: Tensor) -> Tensor:
+        """A step's score as log-weights, if the steering is not `undone`."""
+        raise NotImplementedError
 
     def value(self, node: int, state: Tensor) -> Tensor | None:
         """log psi just after a node, up to a constant."""
@@ -66,7 +72,8 @@ class PolicyGuide(Guide):
 
     def __init__(self, chain: Chain, policy: Callable[..., Tensor]) -> None:
         super().__init__(chain)
-        self.policy = chain.model.term("guide", policy, [(chain.model.diffusion.sources,)])
+        tails: Tails = [(chain.model.diffusion.sources,)]
+        self.policy = chain.model.term("guide", policy, tails, chain.times[:1, 0])
         self.arriving = self.leaving = _Nothing(chain.grid.times)
 
     def steer(self, row: Any, times: Tensor, state: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:

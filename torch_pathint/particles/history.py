@@ -106,7 +106,7 @@ class Smoother(_Clouds, Paths):
     def _places(self) -> dict[int, Tensor]:
         run = self._runs[0]
         collapsing = run.resamplings > _FEW_RESAMPLINGS
-        if not (collapsing and backward.possible(run.rollout) and self.model.unchanged()):
+        if not (collapsing and backward.possible(run.rollout) and self.model.recall()):
             return self._ancestors
         return self._trace(redraw=True)
 

@@ -19,6 +19,7 @@ from torch_pathint.particles.history import Filter, Smoother
 from torch_pathint.particles.plans import Plan
 from torch_pathint.particles.refinement import refine
 from torch_pathint.particles.rollout import Rollout
+from torch_pathint.particles.score import limits
 from torch_pathint.posterior import Method, Posterior, Settings
 
 _KEPT_NUMBERS = 2**24  # a longer history is made only when it is read, by running again
@@ -62,7 +63,7 @@ class Particles(Method):
     def run(self, model: Model, settings: Settings) -> Posterior:
         seed, processes = resolve_seed(settings.seed), settings.processes
         model.require_density("`Particles`")
-        model.remember()
+        model.limits = limits(model, settings.scheme)
 
         @functools.lru_cache(2)
         def prepare(plan: Plan | None, dt: float) -> tuple[Chain, Guide | None]:
@@ -95,20 +96,20 @@ class Particles(Method):
                 dt, n = run.rollout.chain.dt, run.n
         if fixed or model.differentiable:
             run = attempt(plan, dt, n)
-        rollout, error = run.rollout, (run.variance + bias.square()).sqrt().to(model.dtype)
+        rollout, error = run.rollout, (run.variance + bias.square()).sqrt()
 
         @functools.cache
         def with_history(wanted: Plan | None) -> smc.Run:
             if run.kept and wanted is plan:
                 return run
-            model.require_unchanged()
+            model.require_recalled()
             fewer = min(n, max(_FEWEST, n * _HISTORY_NUMBERS // _history(rollout)))
             check_size("The history", _history(rollout) * fewer // n, "Ask for fewer `times`.")
             return own_share(wanted, dt, fewer, seed, True)
 
         def unguided() -> smc.Run | None:
             try:
-                return with_history(None) if plan is not None and model.unchanged() else None
+                return with_history(None) if plan is not None and model.recall() else None
             except (ExtinctionError, DivergenceError):
                 return None
 

@@ -30,7 +30,7 @@ PILOT_N = 1024
 MAX_MODES = 32  # the search stops at 256 first guesses, and wants 8 for each minimum
 _EVENT_STARTS = 96  # routes into a set may differ in scale, and then few first guesses find each
 _ARRIVALS = [1, 0.7, 0.45, 0.25, 0.1]  # shares of the span after which a set might be reached
-_AFFORDABLE = 2**15  # particles; if so few meet the tolerance unguided, no guide is built
+_AFFORDABLE = 2**15  # particles; if so few meet tol = 0.01 unguided, no guide is built
 _GUIDE_NUMBERS = 2**22  # steps x batch x d^2
 _GUIDED_COST = 2.0  # of a step, relative to an unguided one
 _UNSEEN_TAILS = 2.0  # by which a short run may understate the variance of a firm Gaussian guide
@@ -110,7 +110,7 @@ def choose(
     def suffices(run: Run, count: int) -> bool:
         return bool((run.reliable & (run.variance * size <= count * settings.tol**2)).all())
 
-    if plain and suffices(plain[0][1], n or _AFFORDABLE):
+    if plain and suffices(plain[0][1], n or round(_AFFORDABLE * min(1, 0.01 / settings.tol))):
         return None, None
     plans, best = _candidates(Chain(model, dt, settings.scheme), settings), plain
     if not plans:
@@ -154,7 +154,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
-    model = Model(chain.model.problem)
+    model = Model(chain.model.problem, like=chain.model)
     rough = replace(settings, dt=model.period, scheme=None, tol=0.05, compile=False)
     if model.dim == 1 and not (model.linear or model.weight_jumps or model.reach):
         with contextlib.suppress(*_UNSUITED):
@@ -204,7 +204,9 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
         )
         with contextlib.suppress(*_UNSUITED):
             starts = None if paths else max(8, min(_EVENT_STARTS, room))
-            found = Gaussian("mode", starts=starts, halvings=0).run(Model(early), settings)
+            found = Gaussian("mode", starts=starts, halvings=0).run(
+                Model(early, like=model), settings
+            )
             if (found.mode.action < least - 1).any():  # else the later path will serve
                 routes, whole = _paths(found, ridges=False)  # `pull` has no real ridge
                 complete &= whole

@@ -37,8 +37,7 @@ def refine(
     tol, processes = settings.tol, settings.processes
     size = model.origin.numel() / processes.size  # for each particle, in one process
     usual = min(round(FEWEST * (0.01 / max(tol, 0.01)) ** 2), int(MAX_STATE / (4 * size)))
-    alike = model.deterministic and not any(term.traits.opaque for term in model.terms)
-    fewest = given or (2 if alike else max(256, usual))
+    fewest = given or (2 if model.deterministic else max(256, usual))
     n = fewest if given or hint is None else min(fewest, EXPLORING)
     coarse_dt = settings.dt or hint or model.schedule.first_step(FIRST_STEPS)
     compare = settings.dt is None and not (model.exact_steps and (hint is None or model.linear))

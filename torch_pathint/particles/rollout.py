@@ -1,5 +1,6 @@
 """The one loop that moves particles along a chain."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -14,11 +15,11 @@ from torch_pathint.diagnosis import explain
 from torch_pathint.model.model import check_finite
 from torch_pathint.numerics.arrays import check_size
 from torch_pathint.numerics.compilation import Kernel, coordinates_first, for_compiler
-from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed
+from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, derive_seed, global_seed
 from torch_pathint.numerics.recomputation import LONG, recomputed, twice
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.particles.guides import Guide
-from torch_pathint.particles.score import Score
+from torch_pathint.particles.score import Jumps, Score
 from torch_pathint.reporting.progress import progress_bar
 
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
@@ -67,7 +68,8 @@ class Rollout:
         self.size = n * model.origin.numel()
         check_size("One state of all particles", self.size, "Use fewer particles.", 2**28)
         work = self.size * self.grid.steps
-        compile = work >= COMPILE_FROM if compile is None else compile
+        self.draws = any(term.traits.random for term in model.functions)
+        compile = (work >= COMPILE_FROM if compile is None else compile) and not model.random
         shape = (n, *model.batch, model.diffusion.sources)
         source = ThreefryNoise if compile and model.device.type == "cpu" else TorchNoise
         self.noise: Noise = source(derive_seed(seed, 0), shape, model.origin)
@@ -76,9 +78,9 @@ class Rollout:
         self.kernel = Kernel(advance, compile, fuse=True, graphs=graphs)
         self.long = work >= CHECKPOINT_FROM or self.grid.steps >= LONG
         self.checkpoints, self.tensors = self.long and model.differentiable, model.tensors
-        self.score = None
-        if scored and model.differentiable and (score := Score(chain)).needed:
-            self.score = score
+        self.score: Score | None = None
+        if scored and model.differentiable and (jumps := Jumps(model)):
+            self.score = Score(chain, jumps, seed)
         self.still = set((self.grid.lengths == 0).nonzero()[:, 0].tolist())
 
     @functools.cached_property
@@ -100,7 +102,16 @@ class Rollout:
         shape = (self.n, *self.model.origin.shape)
         steer = None if self.guide is None else self.guide.start
         x, log_weights = self.model.start.sample(shape, derive_seed(self.seed, 1), steer)
+        if self.score:
+            x, score = self.score.start(x)
+            log_weights = log_weights + score
         return self.chain.first_state(x), log_weights
+
+    def _seeded(self, *purpose: int) -> Any:
+        """A context in which the model's own draws follow the seed."""
+        if not self.draws:
+            return contextlib.nullcontext()
+        return global_seed(derive_seed(self.seed, 6, *purpose), self.model.device)
 
     def legs(self, stops: Iterable[int], progress: bool | None) -> Iterable[tuple[int, int]]:
         """Pairs of nodes that cover the grid, from (0, 0) on, and end at each stop and observation.
@@ -140,27 +151,45 @@ class Rollout:
     def move(self, x: Tensor, log_weights: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
         """`advance` with no check, and so with no wait for the device."""
         while first < last:
-            unrolled = (self.kernel.compiled or self.size < _SMALL) and not self.score
+            unrolled = (self.kernel.compiled or self.size < _SMALL) and not (
+                self.score or self.draws
+            )
             steps = UNROLL if unrolled and last - first >= UNROLL else 1
-            times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
-            table = self.guide and rows(self.guide.arriving, slice(first + 1, first + 1 + steps))
-            if self.score:
-                steered, log_ratio = self._steered(first, x)
-                x, gained = self.score.step(first, x, steered)
-                log_weights = log_weights + log_ratio + gained
-            elif self.kernel.compiled and not twice.get():  # compiled code has one derivative
-                table = table and each(for_compiler, table)
-                state = (
-                    for_compiler(coordinates_first(x), 0),
-                    for_compiler(log_weights, log_weights.ndim + 1 - x.ndim),
-                )
-                times, xi = for_compiler(times), for_compiler(xi, 1)
-                x, log_weights = self.kernel(self.chain, self.guide, table, times, *state, xi)
-            else:
-                x, log_weights = advance(self.chain, self.guide, table, times, x, log_weights, xi)
+            with self._seeded(0, first):
+                x, log_weights = self._steps(x, log_weights, first, steps)
             first += steps
-            del xi  # so that the next block of noise can take its memory
         return x, log_weights
+
+    def _steps(
+        self, x: Tensor, log_weights: Tensor, first: int, steps: int
+    ) -> tuple[Tensor, Tensor]:
+        if self.score and torch.is_grad_enabled():
+            return self._scored(self.score, first, x, log_weights)
+        times, xi = self.chain.times[first : first + steps], self.noise(first, steps)
+        table = self.guide and rows(self.guide.arriving, slice(first + 1, first + 1 + steps))
+        if not self.kernel.compiled or twice.get():  # compiled code has one derivative
+            return advance(self.chain, self.guide, table, times, x, log_weights, xi)
+        table = table and each(for_compiler, table)
+        state = (
+            for_compiler(coordinates_first(x), 0),
+            for_compiler(log_weights, log_weights.ndim + 1 - x.ndim),
+        )
+        times, xi = for_compiler(times), for_compiler(xi, 1)
+        return self.kernel(self.chain, self.guide, table, times, *state, xi)
+
+    def _scored(
+        self, score: Score, k: int, x: Tensor, log_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        xi, log_ratio = self._steered(k, x)
+        if self.guide is None:  # a score's mean is zero, so its sample mean is noise alone
+            x, killed, gained = score.step(k, x, xi, xi)
+            gained = gained - (log_weights.detach().softmax(0).nan_to_num(0) * gained).sum(0)
+        elif self.guide.undone:
+            x, killed, gained = score.step(k, x, xi, xi)
+        else:
+            x, killed, gained = score.step(k, x, xi, self.noise(k, 1)[0])
+            gained = self.guide.scored(gained)
+        return x, log_weights + log_ratio - killed + gained
 
     def _steered(self, k: int, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The noise of step k, and its log-weight."""
@@ -171,7 +200,8 @@ class Rollout:
 
     def weights_at(self, node: int, x: Tensor) -> Tensor | None:
         """The log-weight from the observation and the terminal cost at a node, if there is any."""
-        weights = self.chain.weights_at(node, x)
+        with self._seeded(1, node):
+            weights = self.chain.weights_at(node, x)
         for name, value in weights.items():
             if not value.max() < math.inf:
                 check_finite(
@@ -188,4 +218,5 @@ class Rollout:
         x = self.chain.position(x)
         if self.model.record is None:
             return self.model.confine(x)
-        return self.model.record(self.grid.times[node].to(x.device), x)
+        with self._seeded(2, node):
+            return self.model.record(self.grid.times[node].to(x.device), x)

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch_pathint.chain import Chain
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
+from torch_pathint.model.rounding import precise
+from torch_pathint.model.term import Term
 from torch_pathint.numerics.arrays import check_size, count
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.numerics.processes import Processes
 from torch_pathint.particles.rollout import Rollout
+from torch_pathint.particles.score import limits, pathwise_limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,7 @@ def simulate(
     dt, n, seed = model.schedule.step_length(dt), count("n", n), resolve_seed(seed)
     if dt is None:
         raise ValueError("`simulate` needs a step `dt`. To have one chosen, use `solve`")
+    model = precise(model, dt)
     model.require_shared(processes := Processes.of(distributed))
     n, seed, progress = (
         processes.share(n),
@@ -74,11 +78,24 @@ def simulate(
 
     # A score takes the gradient out of the paths, so it gets a run of its own, for log Z alone.
     score, rollout.score = rollout.score, None
-    run = _run(rollout, annihilate, progress, processes)
-    if score is None or not (model.weights or model.likelihood):
-        return run
-    scored = Rollout(rollout.chain, n, seed, compile)
-    return replace(run, log_z=score.guard(_run(scored, annihilate, progress, processes).log_z))
+    run = scored = _run(rollout, annihilate, progress, processes)
+    if score and (model.weights or model.likelihood):
+        scored = _run(Rollout(rollout.chain, n, seed, compile), annihilate, progress, processes)
+
+    def along(value: Tensor, name: str, terms: list[Term]) -> Tensor:
+        return model.guard(
+            value.to(model.stated), pathwise_limits(model, scheme, f"`simulate`'s {name}", terms)
+        )
+
+    return replace(
+        run,
+        paths=along(
+            run.paths, "`paths`", model.dynamics + ([model.record] if model.record else [])
+        ),
+        log_weights=along(run.log_weights, "`log_weights`", model.terms),
+        log_z=model.guard(scored.log_z.to(model.stated), limits(model, scheme)),
+        log_z_error=run.log_z_error.to(model.stated),
+    )
 
 
 def _run(

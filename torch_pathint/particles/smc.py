@@ -132,7 +132,7 @@ def run(rollout: Rollout, threshold: float, keep: bool, progress: bool | None) -
         result.resamplings += 1
 
     log_z = result.log_z + log_weights.logsumexp(0) - math.log(n)
-    result.log_z = (rollout.score.guard(log_z) if rollout.score else log_z).to(model.dtype)
+    result.log_z = log_z.to(model.dtype)
     result.variance = ancestry.variance(log_weights.detach().softmax(0))
     return result
 

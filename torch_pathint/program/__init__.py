@@ -1,0 +1,1 @@
+"""A user's function as a recorded graph, and what that graph proves. It knows no `Problem`."""
