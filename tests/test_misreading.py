@@ -342,6 +342,45 @@ def test_evaluation_through_a_jump(where):
     agrees(estimate, truth, most=0.03)
 
 
+@pytest.mark.parametrize("method", [tp.Kalman(), tp.Gaussian(), tp.Grid(), tp.Particles()], ids=str)
+def test_the_gradient_of_a_recorded_indicator(method):
+    a, k = leaf(0.3), leaf(0.5)
+    post = tp.solve(bm(1, lambda t, x: a), method, times=[1], record=lambda t, x: x > k, seed=0)
+    density, chance = stats.norm.pdf(0.2), stats.norm.sf(0.2)
+    assert [slope(post.mean, a), slope(post.mean, k)] == near([density, -density], abs=0.01)
+    assert slope(post.cov, a) == near((1 - 2 * chance) * density, abs=0.01)
+
+
+@pytest.mark.parametrize("method", [tp.Kalman(), tp.Particles(1000)], ids=str)
+def test_a_record_through_numpy_spoils_the_moments_gradient_alone(method):
+    a = leaf(0.3)
+    problem = bm(1, lambda t, x: a, terminal=lambda x: x[..., 0])
+    post = tp.solve(problem, method, record=lambda t, x: torch.as_tensor(x.numpy()), seed=0)
+    assert slope(post.log_z, a) == near(-1, abs=1e-6)
+    with pytest.raises(tp.GradientError, match=r"`a`.*`record`"):
+        slope(post.mean.sum(), a)
+
+
+def test_a_random_policy_draws_for_each_path():
+    scale = leaf(1.0)
+    task = tp.ControlProblem(terminal_cost=lambda x: x**2, start=vector(0.0), t_span=(0, 1))
+    policy = lambda t, x: torch.distributions.Normal(vector(0.0), scale).sample()  # noqa: E731
+    found = tp.evaluate(task, policy, 20_000, dt=0.25, seed=0)
+    assert abs(found.cost - 1.75) < 4 * found.cost_error
+    assert slope(found.cost, scale) == near(1.5, abs=0.05)
+
+
+def test_a_long_job_through_a_threshold(monkeypatch):
+    def estimate():
+        problem = bm(1, event=tp.EndIn(lambda x: x[..., 0] - k))
+        return slope(tp.simulate(problem, 2000, dt=1 / 32, times=[1], seed=0).log_z, k)
+
+    k = leaf(0.5)
+    kept = estimate()
+    monkeypatch.setattr(tp.particles.rollout, "CHECKPOINT_FROM", 0)
+    assert estimate() == near(kept, rel=1e-9) and kept == near(-1.141, abs=0.15)
+
+
 def test_paths_refuse_the_gradient_that_a_jump_would_spoil():
     level = leaf(0.5)
     run = tp.simulate(bm(1, switching(level), x0=level), 100, dt=0.1, seed=0)
@@ -393,6 +432,13 @@ def test_the_gradient_of_a_switch_in_the_noise():
     assert slope(tp.solve(problem).log_z, c) == near(-1.5, abs=1e-4)
     with pytest.raises(tp.GradientError, match="`c`"):
         tp.solve(problem, tp.Particles(100), dt=0.1).log_z.backward()
+
+
+def test_a_switch_time_in_a_map_is_refused():
+    c = leaf(1.5)
+    post = tp.solve(counting(lambda t, x: x + (t > c)).replace(diffusion=1.0))
+    with pytest.raises(tp.GradientError, match="`c`"):
+        post.log_z.backward()
 
 
 def test_the_gradient_of_a_policys_switch_time():

@@ -36,7 +36,8 @@ class Marginals(ABC):
 
     def shaped(self, value: Tensor, axes: int = 1) -> Tensor:
         value = value.reshape(value.shape[:-axes] + self._tail * axes)
-        return self.model.guard(value.to(self.model.stated), self._limits)
+        record = self.model.record and self.model.record.function
+        return self.model.guard(value.to(self.model.stated), self._limits, record)
 
     @contextlib.contextmanager
     def as_at_the_call(self) -> Iterator[None]:

@@ -16,8 +16,8 @@ from torch_pathint.model.model import Model, check_finite
 from torch_pathint.numerics.arrays import check_size, count, positive
 from torch_pathint.numerics.matrices import dot, eye, mv, symmetric_root
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed, standard_normal
+from torch_pathint.particles.limits import pathwise_limits
 from torch_pathint.particles.rollout import Rollout
-from torch_pathint.particles.score import pathwise_limits
 from torch_pathint.posterior import Method, Posterior, Settings
 
 _MIXED = 256  # members, up to which they are rotated after each observation
@@ -56,7 +56,7 @@ class Ensemble(Method):
                 "`Ensemble` weighs paths by Gaussian observations alone. Use `Particles()`"
             )
         model.require_density("`Ensemble`")
-        model.limits = pathwise_limits(model, settings.scheme, "`Ensemble`")
+        model.limits = pathwise_limits(model, settings.scheme, "`Ensemble`", model.functions)
         chain = Chain(model, settings.dt or resolving_step(model, 0.15), settings.scheme)
         seed = resolve_seed(settings.seed)
         rollout = Rollout(chain, self.n, seed, settings.compile, scored=False)

@@ -161,7 +161,9 @@ class _Fields:
         table = fields.unflatten(-1, (len(self.places), -1)).movedim(-2, 0)
         forces = mv(self.operator[:, None].mT, table)
         tilt = Observations(self.likelihood.times, forces, log_likelihood=lambda t, x, y: dot(x, y))
-        model = Model(self.model.problem.replace(observations=tilt), self.times, like=self.model)
+        model = Model(
+            self.model.problem.replace(observations=tilt), self.times, like=self.model.precedent
+        )
         return method.run(model, replace(self.settings, dt=dt))
 
     def at(self, field: Tensor, spread: Tensor) -> _Point:

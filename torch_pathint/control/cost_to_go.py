@@ -69,7 +69,8 @@ class CostToGo(nn.Module):
             raise TypeError(
                 f"`method` must be None or an instance such as `Grid()`, not {method!r}"
             )
-        self.dt = model_of(task).schedule.step_length(dt)
+        model = model_of(task)
+        self.dt, self._precedent = model.schedule.step_length(dt), model.precedent
         self.task, self.method, self.scheme, self.seed = task, method, scheme, resolve_seed(seed)
         self.tol = None if tol is None else positive("tol", tol)
         self._values: Values | None = None
@@ -88,7 +89,7 @@ class CostToGo(nn.Module):
 
     def _by_time(self, function: Any, t: Any, x: Any) -> Tensor:
         """Apply a function of the model, one time and states `(n, *batch, d)`."""
-        model = model_of(self.task)
+        model = model_of(self.task, like=self._precedent)
         x = torch.atleast_1d(as_finite("x", x)).to(model.origin).clone()
         times = model.problem.within_span("t", as_finite("t", t).detach().double().cpu())
         batch, shape = model.batch, x.shape
@@ -240,4 +241,4 @@ def _onward(model: Model, t: float, x: Tensor) -> Model:
     """What remains of the problem from the states `x` at time `t`."""
     rest = model.problem.replace(start=x, start_std=None, t_span=(t, model.t_span[1]))
     rest.fixed |= model.problem.fixed
-    return Model(rest, like=model)
+    return Model(rest, like=model.precedent)

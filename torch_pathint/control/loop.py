@@ -18,8 +18,9 @@ from torch_pathint.numerics.matrices import dot
 from torch_pathint.numerics.noise import MergedNoise, derive_seed, global_seed
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.particles.guides import Guide
+from torch_pathint.particles.limits import Discontinuities, limits
 from torch_pathint.particles.rollout import Rollout
-from torch_pathint.particles.score import Jumps, Score, limits
+from torch_pathint.particles.score import Score
 
 GROUP = 8  # paths that share a random start, where their weights are to be compared
 _CHECKPOINT_FROM = 2**19  # paths x steps; from here on a gradient takes the steps again
@@ -127,8 +128,7 @@ class ClosedLoop:
         self.times = torch.cat([self.chain.departures, grid.times[-1:].to(model.device)])
         self.root_dt = grid.lengths.sqrt().to(model.origin).view(-1, 1, *[1] * model.origin.ndim)
         self._others = [] if term is None else [term]
-        amended = term and (term.slivers or term.traits.detached or model.dtype != model.stated)
-        self.acting = term if term and amended and not hasattr(policy, "reset") else policy
+        self.acting = term if term and term.amended and not hasattr(policy, "reset") else policy
 
     @cached_property
     def rough(self) -> bool:
@@ -138,9 +138,9 @@ class ClosedLoop:
         return any(term.traits.opaque or term.discontinuous for term in self.model.terms)
 
     @cached_property
-    def _jumps(self) -> Jumps | None:
+    def _jumps(self) -> Discontinuities | None:
         """What a `Score` must cross, if paths or jumps move other than by the control."""
-        jumps = Jumps(self.model, self._others)
+        jumps = Discontinuities(self.model, self._others)
         moving = any(term.traits.thresholds or term.traits.odds for term in self.model.terms)
         moving = moving or any(term.traits.thresholds for term in self._others)
         return jumps if self.rough and jumps and (moving or self.model.movers) else None
@@ -153,22 +153,19 @@ class ClosedLoop:
             if term.slivers and self.rough:
                 reason = "it times a switch in `policy`, and a function jumps in x"
                 refusals.append(Refusal({term.slivers.shifts}, reason))
-        return self.model.guard(cost, refusals)
+        return self.model.guard(cost, refusals, self.policy)
 
     def guard_paths(self, values: Tensor) -> Tensor:
         """The same for states or controls, whose gradient a score replaces if the loop is rough."""
         tensors = self.model.movers.union(*(term.traits.tensors for term in self._others))
         reason = "a function jumps in x or is random, so that only `cost` has a gradient"
         refused = [Refusal(tensors, reason)] if tensors and self.rough else []
-        return self.model.guard(self.guard(values), refused)
-
-    @cached_property
-    def _term(self) -> Term:
-        return self.term or policy_term(self.task, self.model, self.policy, self.times)
+        return self.model.guard(self.guard(values), refused, self.policy)
 
     def controls(self, x: Tensor, nodes: slice | Tensor = slice(-1)) -> Tensor:
         """The policy before any clamp, at states `(K, n, *batch, d)` on the given nodes."""
-        return self._term.along(self.times[nodes], x)
+        assert self.term is not None
+        return self.term.along(self.times[nodes], x)
 
     def halved(self) -> "ClosedLoop":
         options = self.grid.halved(), self.chain.scheme, self.term
@@ -196,9 +193,10 @@ class ClosedLoop:
             rollout.score = Score(self.chain, self._jumps, seed)
         rollout.noise = MergedNoise(rollout.noise, merge)
         large = rollout.long or n * self.model.batch.numel() * steps >= _CHECKPOINT_FROM
-        rollout.checkpoints = large and torch.is_grad_enabled() and not guide.careful
-        if rollout.checkpoints:
-            rollout.tensors |= self._term.traits.tensors
+        learns = any(term.traits.tensors or term.traits.guesses for term in self._others)
+        graph = self.model.differentiable or (learns and torch.is_grad_enabled())
+        rollout.checkpoints = large and graph and not guide.careful
+        rollout.tensors = rollout.tensors.union(*(term.traits.tensors for term in self._others))
         x, score = rollout.start()
         group = n if not self.model.start.random else GROUP if grouped else 1
         if grouped and self.model.start.random:

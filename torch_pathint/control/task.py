@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_pathint.model.adapters import Renamed
 from torch_pathint.model.model import Model
+from torch_pathint.model.probe import Precedent
 from torch_pathint.model.problem import Function, Problem, Statement, as_bounds
 from torch_pathint.numerics.arrays import as_finite, attach
 from torch_pathint.numerics.derivatives import autograd_available
@@ -135,10 +136,10 @@ class ControlProblem(Statement):
 
 
 @autograd_available()
-def model_of(task: ControlProblem, times: Any = None) -> Model:
+def model_of(task: ControlProblem, times: Any = None, like: Precedent | None = None) -> Model:
     if not isinstance(task, ControlProblem):
         raise TypeError(f"`task` must be a ControlProblem, not {type(task).__name__}")
-    return Model(task.problem, times)
+    return Model(task.problem, times, like=like)
 
 
 class Units:

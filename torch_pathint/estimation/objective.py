@@ -115,7 +115,7 @@ class Objective:
         loss = torch.zeros((), dtype=torch.float64)
         for k, (problem, post) in enumerate(zip(listed(built), self.posts, strict=True)):
             settings = replace(self._settings(k, seed), dt=post.dt, progress=False)
-            model = Model(problem, like=post.smoothed.model)
+            model = Model(problem, like=post.smoothed.model.precedent)
             self.cornered |= any(term.traits.corners or term.timing for term in model.terms)
             loss = loss - post.method.log_z(model, settings).double().sum()
         if self.log_prior is not None:

@@ -74,7 +74,7 @@ class OnlineFilter:
                 f"{method!r} cannot run online. Use `Kalman()`, `MomentClosure()`, `Ensemble()` or "
                 "`Particles()`"
             )
-        self.problem, self.errors, self._whole = problem, errors, model
+        self.problem, self.errors, self._precedent = problem, errors, model.precedent
         self.method: Method | None = method
         self._post: Posterior | None = None
         self.seed, self.updates = resolve_seed(seed), 0
@@ -131,7 +131,7 @@ class OnlineFilter:
             changes["observations"] = Observations([t], one_row("y", y), **kept | errors)
         point = self._start.mean.to(self._dtype) if self.updates else self.problem.start
         model = Model(
-            self.problem.replace(**changes, start=point, start_std=None), [t], like=self._whole
+            self.problem.replace(**changes, start=point, start_std=None), [t], like=self._precedent
         )
         model.start = self._start
         return model

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.model.model import Model
+from torch_pathint.model.term import Term
+from torch_pathint.numerics import noise
 from torch_pathint.numerics.augmented import Augmented
+from torch_pathint.numerics.crossings import transport
 from torch_pathint.numerics.extrapolation import extrapolate
 from torch_pathint.numerics.linear_chain import LinearChain, Split
-from torch_pathint.numerics.matrices import mv, root, side_by_side, squared_up
+from torch_pathint.numerics.matrices import dot, mv, root, side_by_side, squared_up
 from torch_pathint.numerics.quadrature import dense_rule, normal_rule
 from torch_pathint.numerics.timegrid import TimeGrid
 
@@ -80,7 +83,24 @@ class Mixture(Marginals):
         z = z.view(len(z), *[1] * self._weights.ndim, -1)
         x = self._centres[:, None] + mv(self._roots[:, None], z)
         weights = weights.view(z.shape[:-1]) * self._weights
-        return self._recorded(x.flatten(1, 2)), weights.flatten(0, 1)[..., None]
+        record = self.model.record
+        if torch.is_grad_enabled() and record.traits.located and record.discontinuous:
+            pairs = [self._across(record, k, x[k], z.expand_as(x[k])) for k in range(len(x))]
+            x, scores = map(torch.stack, zip(*pairs, strict=True))
+            weights = weights * (1 + scores)
+        axis = -self._weights.ndim
+        return self._recorded(x.flatten(1, 2)), weights.flatten(axis - 1, axis)[..., None]
+
+    def _across(self, record: Term, k: int, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The kth time's points, whose gradient keeps them on their side of a jump; their score."""
+        t, roots = self._times[k].to(x.device), self._roots[k]
+
+        def gaps(own: Tensor) -> tuple[Tensor, Tensor]:
+            found = record.gaps(t, x + mv(roots, own - z))
+            return found, torch.ones_like(found, dtype=torch.bool)
+
+        shift, divergence = transport(gaps, x, z, 1, noise.generator(0, x.device))
+        return x + mv(roots.detach(), shift), divergence - dot(z, shift)
 
     def _mean(self) -> Tensor:
         points, weights = self._points()

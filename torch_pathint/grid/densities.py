@@ -1,10 +1,12 @@
 """Moments, densities and draws from a solution on a mesh."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torch_pathint.grid.mesh import stacked_gaps
 from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.marginals import Marginals, Paths
 from torch_pathint.posterior import Field
@@ -45,13 +47,34 @@ class Filter(Marginals):
     def _batched(self, value: Tensor) -> Tensor:
         return value.reshape(len(value), *self.model.batch, *value.shape[2:])
 
+    def _expected(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The mean `(K, B, s)` of a function of `_values`, which is averaged where they jump."""
+        record, mesh = self.model.record, self._mesh
+        if record is None or not (record.rough or record.traits.corners):
+            return torch.einsum("kbg,kbgi->kbi", self.masses, function(self._values))
+
+        def at(t: Tensor) -> Tensor:
+            def values(x: Tensor) -> Tensor:
+                return function(mesh.evaluate(lambda x: record(t, x).reshape(*x.shape[:-1], -1), x))
+
+            return mesh.sampled(values, record, lambda x: stacked_gaps([record.gaps(t, x)]))
+
+        times = self._sweeps.times[self._picks].to(self.model.device)
+        found = [at(t) for t in times[: None if record.traits.timed else 1]]
+        return torch.einsum("kbg,kbgi->kbi", self.masses, torch.stack(found))
+
     def _mean(self) -> Tensor:
-        return self._batched(torch.einsum("kbg,kbgi->kbi", self.masses, self._values))
+        return self._batched(self._expected(lambda values: values))
 
     def _cov(self) -> Tensor:
-        y = self._values - self._values.mean(2, keepdim=True)
-        mean = torch.einsum("kbg,kbgi->kbi", self.masses, y)
-        square = torch.einsum("kbg,kbgij->kbij", self.masses, y[..., None] * y[..., None, :])
+        centre = self._values.detach().mean((0, 1, 2))
+
+        def products(values: Tensor) -> Tensor:
+            y = values - centre
+            return (y[..., None] * y[..., None, :]).flatten(-2)
+
+        mean = self._expected(lambda values: values - centre)
+        square = self._expected(products).unflatten(-1, (len(centre), -1))
         return self._batched(square - mean[..., None] * mean[..., None, :])
 
 
@@ -64,7 +87,6 @@ class Smoother(Filter, Paths):
     @torch.no_grad()
     def _sample(self, n: int, generator: torch.Generator) -> Tensor:
         """Draw each state given the one before: its mass is carried forward and weighed."""
-        self.model.require_recalled()
         sweeps, size, members = self._sweeps, self._mesh.size, self.model.batch.numel()
 
         def draw(masses: Tensor) -> Tensor:

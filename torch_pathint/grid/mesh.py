@@ -83,7 +83,7 @@ class Mesh:
     def sampled(self, values: Callable[[Tensor], Tensor], term: Term | None, gaps: Gaps) -> Tensor:
         """`values(x)` `(B, G, K)` at the points or, where `term` jumps, averaged over their cells.
 
-        `gaps(x)` is `(..., K, J)`. A kink that moves has its gradient alone averaged.
+        `gaps(x)` is `(..., K or 1, J)`. A kink that moves has its gradient alone averaged.
         """
         bends = term is not None and torch.is_grad_enabled() and bool(term.traits.corners)
         if term is None or not (term.rough or bends):

@@ -217,14 +217,13 @@ def limits(model: Model, chain: bool) -> list[Refusal]:
     """The derivatives that a mesh cannot give."""
     found = []
     for term in model.functions if torch.is_grad_enabled() else ():
-        traits, reason = term.traits, f"a mesh cannot follow the place of a jump in `{term.name}`"
+        traits, name, recorded = term.traits, f"`{term.name}`", term is model.record
         if traits.thresholds and (term.discontinuous or not traits.located):
-            placed = term in model.weights or (
-                term is model.drift and averaged(model) and not chain
-            )
+            placed = term not in model.dynamics or (averaged(model) and not chain)
             if not (placed and traits.located):
-                found.append(Refusal(traits.thresholds, f"{reason}. Use `Particles()`"))
-        found.append(Refusal(traits.corners, f"it moves a kink or a jump in `{term.name}`", 2))
+                reason = f"a mesh cannot follow the place of a jump in {name}. Use `Particles()`"
+                found.append(Refusal(traits.thresholds, reason, 1, recorded))
+        found.append(Refusal(traits.corners, f"it moves a kink or a jump in {name}", 2, recorded))
     return found
 
 

@@ -1,9 +1,7 @@
 """A problem made ready for evaluation."""
 
-import copy
 import math
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,8 @@ from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
 from torch_pathint.model.adapters import name_of
 from torch_pathint.model.diffusion import Diffusion
 from torch_pathint.model.events import Reach
-from torch_pathint.model.laws import converted
 from torch_pathint.model.likelihood import Likelihood
-from torch_pathint.model.probe import Probe, confine
+from torch_pathint.model.probe import Precedent, Probe, confine
 from torch_pathint.model.problem import Problem
 from torch_pathint.model.refusals import Refusal, guarded
 from torch_pathint.model.schedule import Schedule
@@ -33,10 +30,10 @@ _RECORD: Tails = [(), (None,), (None, None)]
 class Model:
     """The checked functions of a `Problem`, and the `schedule` of its times.
 
-    It is built afresh for each call, so it sees the parameters as they are then. A model that is
-    `like` it, with other parameters or another span, spares it most of any sampling in time.
-    With `double` it computes in float64, and gives results in the `stated` dtype of its start.
-    A method sets `limits` to the derivatives that it cannot give.
+    It is built afresh for each call, so it sees the parameters as they are then. The `precedent`
+    of a model that is `like` it spares it most of any sampling in time. With `double` it computes
+    in float64, and gives results in the `stated` dtype of its start. A method sets `limits` to the
+    derivatives that it cannot give.
     """
 
     def __init__(
@@ -44,7 +41,7 @@ class Model:
         problem: Problem,
         times: Any = None,
         record: Callable[..., Tensor] | None = None,
-        like: "Model | None" = None,
+        like: Precedent | None = None,
         double: bool = False,
     ) -> None:
         if not isinstance(problem, Problem):
@@ -52,17 +49,17 @@ class Model:
         self.problem, self.t_span, self.period = problem, problem.t_span, problem.period
         self.span = self.t_span[1] - self.t_span[0]
         self.start = Start(problem.start, problem.start_std)
-        self.stated: torch.dtype = self.start.mean.dtype if like is None else like.stated
+        self.stated: torch.dtype = self.start.mean.dtype
         self._arguments = problem, times, record, like
-        if double or (like is not None and like.dtype != like.stated):
-            self.start = _doubled(self.start)
+        if double or (like and like.doubled):
+            self.start, self.stated = self.start.doubled(), torch.float32
         self.batch, self.dim = _batch(problem, self.start), self.start.mean.shape[-1]
         self.origin = self.start.mean.detach().clone().expand(*self.batch, self.dim)
         self.dtype: torch.dtype = self.origin.dtype
         self.device = self.origin.device
         self.bounds = self._bounds()
         self.probe = Probe.of(problem, self.origin, self.bounds, self.stated)
-        self.probe = probe = self.probe if like is None else like._passed_on(self.probe)
+        self.probe = probe = self.probe if like is None else self.probe.after(like)
         end = self.origin.new_tensor(self.t_span[1:], dtype=torch.float64)
 
         def rate(name: str, function: Any, tails: Tails = _SCALAR) -> Term | None:
@@ -118,12 +115,10 @@ class Model:
     def doubled(self) -> "Model":
         return Model(*self._arguments, double=True)
 
-    def _passed_on(self, probe: Probe) -> Probe:
-        """Another model's probe, with what this one has learned of the functions of time."""
-        t0, tf = probe.t_span
-        inside = self.t_span[0] <= t0 and tf <= self.t_span[1]
-        known = {t.name: t.breaks[(t.breaks > t0) & (t.breaks < tf)] for t in self.moving if inside}
-        return replace(probe, spacing=self.probe.spacing, known=known)
+    @property
+    def precedent(self) -> Precedent:
+        breaks = {term.name: term.breaks for term in self.moving}
+        return Precedent(self.t_span, self.probe.spacing, breaks, self.dtype != self.stated)
 
     def remember(self) -> None:
         """Keep the functions as they are now, for a result that is read later."""
@@ -138,12 +133,6 @@ class Model:
     def recall(self) -> bool:
         """Go back to the remembered functions. False if one has changed that left torch."""
         return all([term.recall() for term in self.functions])  # noqa: C419
-
-    def require_recalled(self) -> None:
-        if not self.recall():
-            raise RuntimeError(
-                "A function that leaves torch has changed since `solve`; read the paths before that"
-            )
 
     def require_shared(self, processes: Processes) -> None:
         if processes.size == 1:
@@ -237,16 +226,21 @@ class Model:
             or self.parameters
         )
 
-    def guard(self, value: Tensor, limits: Collection[Refusal] | None = None) -> Tensor:
-        """A result, which refuses the derivatives that no method has, and those in `limits`."""
+    def guard(
+        self, value: Tensor, limits: Collection[Refusal] | None = None, shown: Any = None
+    ) -> Tensor:
+        """A result, which refuses the derivatives that no method has, and those in `limits`.
+
+        `shown` is any further function that the value passed through: a `record` or a policy.
+        """
         refusals = [
             Refusal(tensors, f"`{name}` is read as plain numbers. Rescale time in the functions")
             for name, tensors in self._fixed.items()
         ]
         refusals += [term.lost for term in self.functions]
-        return guarded(
-            value, [*refusals, *(self.limits if limits is None else limits)], self.problem
-        )
+        refusals += self.limits if limits is None else limits
+        refusals = [one for one in refusals if shown is not None or not one.recorded]
+        return guarded(value, refusals, (self.problem, shown))
 
     @property
     def full_rank(self) -> bool:
@@ -337,6 +331,11 @@ class Model:
                 reason = f"{method} cannot follow the jump in `{term.name}`. Use `Particles()`"
                 tensors = term.traits.thresholds if at_nodes else self.parameters
                 self.limits.append(Refusal(tensors, reason))
+        if (record := self.record) and self.differentiable:
+            hidden = not record.traits.located and record.discontinuous
+            if hidden or record.traits.opaque:
+                reason = f"{method} cannot follow `record`, which hides a jump or leaves autograd"
+                self.limits.append(Refusal(self.parameters, reason, recorded=True))
 
     def require_steady(self, method: str) -> None:
         """Refuse functions that draw random numbers."""
@@ -345,18 +344,6 @@ class Model:
             raise UnsupportedProblemError(
                 f"{method} cannot use `{name}`, which is random. Use `Particles()`"
             )
-
-
-def _doubled(start: Start) -> Start:
-    if start.law is not None:
-        return Start(converted(start.law, _double, {}), None)
-    wide = copy.copy(start)
-    wide.mean, wide.std = start.mean.double(), None if start.std is None else start.std.double()
-    return wide
-
-
-def _double(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _walled(terminal: Term | None, event: Term) -> Callable[[Tensor, Tensor], Tensor]:

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,15 @@ Bounds = tuple[Tensor, Tensor] | None
 def confine(x: Tensor, bounds: Bounds) -> Tensor:
     """The nearest states inside the bounds."""
     return x if bounds is None else x.clamp(*bounds)
+
+
+class Precedent(NamedTuple):
+    """What one model has learned, for another with other parameters or another span."""
+
+    t_span: tuple[float, float]
+    spacing: float
+    breaks: Mapping[str, Tensor]  # by the function's name
+    doubled: bool  # it was stated in float32, and computes in float64
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,12 @@ class Probe:
         x = confine(start, bounds).expand(next(lengths), next(lengths), *start.shape)
         t0, tf = problem.t_span
         return cls(problem.t_span, problem.period, x, bounds, stated, (tf - t0) / SAMPLES)
+
+    def after(self, other: Precedent) -> "Probe":
+        t0, tf = self.t_span
+        inside = other.t_span[0] <= t0 and tf <= other.t_span[1]
+        known = {name: t[(t > t0) & (t < tf)] for name, t in other.breaks.items() if inside}
+        return replace(self, spacing=other.spacing, known=known)
 
     def confine(self, x: Tensor) -> Tensor:
         return confine(x, self.bounds)

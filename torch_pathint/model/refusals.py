@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_pathint.errors import GradientError
 from torch_pathint.numerics.derivatives import sources
@@ -18,21 +18,22 @@ class Refusal(NamedTuple):
     tensors: Collection[Tensor]
     reason: str
     order: int = 1
+    recorded: bool = False  # it concerns the values of `record` alone, and not log Z
 
 
-def guarded(value: Tensor, refusals: Collection[Refusal], owner: nn.Module) -> Tensor:
+def guarded(value: Tensor, refusals: Collection[Refusal], owners: Collection[Any]) -> Tensor:
     """The same value. Asking for a refused derivative raises, and any other is as it was."""
-    for tensors, reason, order in refusals if torch.is_grad_enabled() else ():
-        fail = partial(_fail, owner, reason, order)
+    for tensors, reason, order, _ in refusals if torch.is_grad_enabled() else ():
+        fail = partial(_fail, owners, reason, order)
         if wanted := [tensor for tensor in tensors if tensor.requires_grad]:
             zero = _raising(fail, wanted) if order == 1 else _RaisesLater.apply(fail, *wanted)
             value = value + zero.to(value)
     return value
 
 
-def _fail(owner: nn.Module, reason: str, order: int, tensor: Tensor) -> None:
+def _fail(owners: Collection[Any], reason: str, order: int, tensor: Tensor) -> None:
     kind = "gradient" if order == 1 else "second derivative"
-    raise GradientError(f"There is no {kind} in {_name(tensor, owner)}: {reason}")
+    raise GradientError(f"There is no {kind} in {_name(tensor, owners)}: {reason}")
 
 
 def _raising(fail: Callable[[Tensor], None], tensors: Collection[Tensor]) -> Tensor:
@@ -63,10 +64,10 @@ class _RaisesLater(torch.autograd.Function):
         return None, *(zero.to(tensor).expand_as(tensor) for tensor in ctx.tensors)
 
 
-def _name(tensor: Tensor, owner: nn.Module) -> str:
+def _name(tensor: Tensor, owners: Collection[Any]) -> str:
     """What the user calls the tensor, or those that it was computed from."""
     wanted, names = {tensor, *sources([tensor])}, dict[Tensor, str]()
-    for name, value in _variables("", owner, set()):
+    for name, value in (pair for owner in owners for pair in _variables("", owner, set())):
         if value in wanted:
             names.setdefault(value, f"`{name}`")
     if not names:

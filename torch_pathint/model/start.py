@@ -1,5 +1,6 @@
 """The law of the initial state."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from torch_pathint.model.laws import frozen, support, supported
+from torch_pathint.model.laws import converted, frozen, support, supported
 from torch_pathint.numerics.arrays import snapshot
 from torch_pathint.numerics.matrices import diagonal, log_det, mv, root
 from torch_pathint.numerics.noise import generator, global_seed
@@ -72,6 +73,14 @@ class Start:
         beyond = torch.cat([torch.where(axes, edge, self.mean) for edge in edges])
         usual = self.log_density(draws).median(0).values
         return bool((draws % 1).any() and (self.log_density(beyond) < usual).all())
+
+    def doubled(self) -> "Start":
+        """The same law in float64."""
+        if self.law is not None:
+            return Start(converted(self.law, _double, {}), None)
+        wide = copy.copy(self)
+        wide.mean, wide.std = self.mean.double(), None if self.std is None else self.std.double()
+        return wide
 
     @property
     def random(self) -> bool:
@@ -150,6 +159,10 @@ class Start:
         x = draw(torch.Size([math.prod(copies)])).reshape(*copies, *own)
         pairs = [axis + side for axis in range(len(own)) for side in (0, len(own))]
         return x.permute(pairs).reshape(shape)
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _check(states: Tensor) -> Tensor:

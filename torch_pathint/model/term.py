@@ -69,16 +69,25 @@ class Term:
         self._data, self._foreign = data, survey.random
         self.switches = bool(survey.roots) or not survey.whole or len(survey.breaks) > 0
         fullest = max(self.programs, key=lambda program: len(program.shape))
-        self.tail = _tail(name, fullest.shape, probe.x, tails, constant=not fullest.facts.degree)
+        self.tail = _tail(
+            name,
+            fullest.shape,
+            probe.x,
+            tails,
+            constant=not fullest.facts.degree or bool(fullest.draws),
+        )
         self.squeeze = scalar and self.tail == (1,)
         self.vectorises = not (self.traits.branches or self.traits.random)
         self._replays = self.traits.whole and any(map(lanes.shares_draws, self.programs))
         self._misleads = self.traits.whole and any(p.draws or p.facts.cut for p in self.programs)
         self._kept: list[Program] = []
+        self._stale = False
         self._check_rounding()
         self.slivers: Slivers | None = None
-        self.timing = timing(survey) if times is None and probe.period is None else frozenset()
-        if self.timing and torch.is_grad_enabled():
+        self.timing = timing(survey)
+        if times is not None or probe.period is not None:  # it is a staircase in a switch's time
+            self._lose(self.timing - self.traits.smooth)
+        elif self.timing and torch.is_grad_enabled():
             self._follow_timing(survey)
 
     def _check_rounding(self) -> None:
@@ -90,10 +99,13 @@ class Term:
                 "coarse for `t_span`. Subtract t0 first, or count time from a nearer origin"
             )
 
+    def _lose(self, tensors: frozenset[Tensor]) -> None:
+        self.traits = replace(self.traits, lost=self.traits.lost | tensors)
+
     def _follow_timing(self, survey: Survey) -> None:
         solved = self.traits.whole and not self.traits.random
         if not solved or (found := slivers(survey, self.probe.t_span)) is None:
-            self.traits = replace(self.traits, lost=self.traits.lost | self.timing)
+            self._lose(self.timing)
         elif len(found.starts):
             self.slivers = found
             self.traits = replace(self.traits, tensors=self.traits.tensors | {found.shifts})
@@ -104,7 +116,12 @@ class Term:
             f"`{self.name}` takes it out of autograd, or uses it in a switch or a draw that cannot "
             "be followed. Keep to torch operations, or detach it beforehand"
         )
-        return Refusal(self.traits.lost, reason)
+        return Refusal(self.traits.lost, reason, recorded=self.name == "record")
+
+    @property
+    def amended(self) -> bool:
+        """Whether a call differs from that of the function itself, in its value or its gradient."""
+        return bool(self.slivers or self.rounds or self._misleads or self.traits.detached)
 
     @property
     def shares_draws(self) -> bool:
@@ -136,6 +153,11 @@ class Term:
 
     def _evaluate(self, t: Tensor, x: Tensor, *data: Tensor) -> Any:
         traits, graph = self.traits, torch.is_grad_enabled()
+        if self._stale:
+            raise RuntimeError(
+                f"`{self.name}` leaves torch, and has changed since `solve`; read the paths before "
+                "you change it"
+            )
         if self._replays or (self._misleads and graph and (x.requires_grad or traits.tensors)):
             return self.replay(t, x, *data)[0]
         x = x.detach() if traits.detached else x
@@ -251,11 +273,11 @@ class Term:
 
     def recall(self) -> bool:
         """Replay what was remembered if the function has changed since. False if that cannot be."""
-        if self.programs is self._kept or self.unchanged():
-            return True
-        if self.traits.whole:
+        changed = self.programs is not self._kept and not self.unchanged()
+        if changed and self.traits.whole:
             self.programs, self._replays = self._kept, True
-        return self.traits.whole
+        self._stale = changed and not self.traits.whole
+        return not self._stale
 
 
 @contextlib.contextmanager

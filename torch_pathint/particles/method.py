@@ -16,10 +16,10 @@ from torch_pathint.numerics.noise import derive_seed, resolve_seed
 from torch_pathint.particles import pilot, smc
 from torch_pathint.particles.guides import Guide
 from torch_pathint.particles.history import Filter, Smoother
+from torch_pathint.particles.limits import limits
 from torch_pathint.particles.plans import Plan
 from torch_pathint.particles.refinement import refine
 from torch_pathint.particles.rollout import Rollout
-from torch_pathint.particles.score import limits
 from torch_pathint.posterior import Method, Posterior, Settings
 
 _KEPT_NUMBERS = 2**24  # a longer history is made only when it is read, by running again
@@ -102,7 +102,6 @@ class Particles(Method):
         def with_history(wanted: Plan | None) -> smc.Run:
             if run.kept and wanted is plan:
                 return run
-            model.require_recalled()
             fewer = min(n, max(_FEWEST, n * _HISTORY_NUMBERS // _history(rollout)))
             check_size("The history", _history(rollout) * fewer // n, "Ask for fewer `times`.")
             return own_share(wanted, dt, fewer, seed, True)

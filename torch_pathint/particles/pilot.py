@@ -154,7 +154,7 @@ def _ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def _candidates(chain: Chain, settings: Settings) -> list[Plan]:
-    model = Model(chain.model.problem, like=chain.model)
+    model = Model(chain.model.problem, like=chain.model.precedent)
     rough = replace(settings, dt=model.period, scheme=None, tol=0.05, compile=False)
     if model.dim == 1 and not (model.linear or model.weight_jumps or model.reach):
         with contextlib.suppress(*_UNSUITED):
@@ -205,7 +205,7 @@ def _instantons(chain: Chain, settings: Settings) -> Around:
         with contextlib.suppress(*_UNSUITED):
             starts = None if paths else max(8, min(_EVENT_STARTS, room))
             found = Gaussian("mode", starts=starts, halvings=0).run(
-                Model(early, like=model), settings
+                Model(early, like=model.precedent), settings
             )
             if (found.mode.action < least - 1).any():  # else the later path will serve
                 routes, whole = _paths(found, ridges=False)  # `pull` has no real ridge

@@ -19,7 +19,8 @@ from torch_pathint.numerics.noise import Noise, ThreefryNoise, TorchNoise, deriv
 from torch_pathint.numerics.recomputation import LONG, recomputed, twice
 from torch_pathint.numerics.scan import each, rows
 from torch_pathint.particles.guides import Guide
-from torch_pathint.particles.score import Jumps, Score
+from torch_pathint.particles.limits import Discontinuities
+from torch_pathint.particles.score import Score
 from torch_pathint.reporting.progress import progress_bar
 
 COMPILE_FROM = 10**8  # numbers updated: particles x steps x coordinates
@@ -79,7 +80,7 @@ class Rollout:
         self.long = work >= CHECKPOINT_FROM or self.grid.steps >= LONG
         self.checkpoints, self.tensors = self.long and model.differentiable, model.tensors
         self.score: Score | None = None
-        if scored and model.differentiable and (jumps := Jumps(model)):
+        if scored and model.differentiable and (jumps := Discontinuities(model)):
             self.score = Score(chain, jumps, seed)
         self.still = set((self.grid.lengths == 0).nonzero()[:, 0].tolist())
 
@@ -139,7 +140,8 @@ class Rollout:
         """A function like `move`, which may return more. A large gradient calls it again."""
         move = functools.partial(move, first=first, last=last)
         if self.checkpoints and last - first > 1 and torch.is_grad_enabled():
-            move = recomputed(move, self.grid.steps, self.tensors)
+            steps = LONG if self.score else self.grid.steps  # a score differentiates as it goes
+            move = recomputed(move, steps, self.tensors)
         found = move(x, log_weights)
         if not (found[0].sum() * 0 + found[1].max() < math.inf):  # NaN persists: one test will do
             if self.guide is not None:

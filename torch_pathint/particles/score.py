@@ -4,137 +4,19 @@ The pathwise gradient of a wall is zero. A change of parameters can instead be m
 of the noise variables, from the path into its density, where it appears as a score.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from torch_pathint.chain import OVERSHOOT, Chain
-from torch_pathint.model.model import Model
-from torch_pathint.model.refusals import Refusal
 from torch_pathint.model.term import Term
-from torch_pathint.numerics.derivatives import linearise, tangent
-from torch_pathint.numerics.matrices import dot, mm, mv, root
-from torch_pathint.numerics.noise import derive_seed, generator, standard_normal
-from torch_pathint.particles import crossings
-
-Gaps = Callable[[Tensor], Tensor]
-_SCATTERED = 8  # states at which it is seen whether the noise moves a gap
-
-
-class Jumps:
-    """The functions that jump in x, by how a gradient gets through them.
-
-    Attributes:
-        rates: those that are read at every step, with any `others`, such as a policy.
-        nodes: the weights that are read at an observation or at the end.
-        held: whether some jump has no known place, so that whole states must be held still.
-    """
-
-    def __init__(self, model: Model, others: Sequence[Term] = ()) -> None:
-        self.model, self.others = model, [term for term in others if term.discontinuous]
-        self.rates = [term for term in model.dynamics if term.discontinuous] + self.others
-        self.rates += [term for term in (model.potential, model.reach) if term and term.rough]
-        self.rates += [model.record] if model.record and model.record.discontinuous else []
-        seen = model.likelihood and model.likelihood.term
-        self.nodes = [term for term in (model.terminal, seen) if term and term.rough]
-        self.terms, self.seen = self.rates + self.nodes, seen in self.nodes
-        self.arrives = model.reach is not None and model.period is not None
-        self.held = not all(term.traits.located for term in self.terms)
-        self.draws = model.drift is not None and model.drift.traits.random
-
-    def __bool__(self) -> bool:
-        return bool(self.terms or self.arrives or self.draws)
-
-    @property
-    def at_start(self) -> bool:
-        """Whether a random start's own side of a jump matters."""
-        model, seen = self.model, self.model.likelihood
-        early = self.seen and seen is not None and bool(seen.times[0] == model.t_span[0])
-        return model.start.random and (early or (model.period is not None and bool(self.terms)))
-
-
-def limits(model: Model, scheme: str | None, others: Sequence[Term] = ()) -> list[Refusal]:
-    """The derivatives that sampled paths cannot give, even with a `Score`."""
-    if not (model.differentiable or any(term.traits.tensors for term in others)):
-        return []
-    jumps, terms, movers = Jumps(model, others), [*model.functions, *others], model.movers
-    every = model.parameters.union(*(term.traits.tensors for term in others))
-    found: list[Refusal] = []
-
-    def refuse(tensors: set[Tensor] | frozenset[Tensor], reason: str, order: int = 1) -> None:
-        found.append(Refusal(tensors, reason, order))
-
-    for term in terms:
-        name, traits = f"`{term.name}`", term.traits
-        real = term in jumps.terms and (term.discontinuous or traits.detached)
-        if traits.detached and term not in jumps.nodes:
-            refuse(movers, f"{name} takes x out of autograd. Keep to torch operations")
-        if real and jumps.held:
-            refuse(traits.thresholds, f"it moves a jump in {name} whose place is not known")
-            if not model.full_rank or jumps.at_start:
-                refuse(movers, f"a jump in {name} needs noise on every coordinate before it")
-        elif real and jumps.at_start and model.start.law is not None:
-            refuse(movers | traits.thresholds, f"a jump in {name} needs a Gaussian start")
-        elif real and not (model.full_rank or _crossable(model, term)):
-            refuse(movers | traits.thresholds, f"a jump in {name} needs noise across it")
-        if traits.random and (term is not model.drift or scheme == "heun"):
-            refuse(_drawn(model, term), f"only a drift in Euler's scheme may draw, not {name}")
-        if term.slivers and (term is model.diffusion.term or (real and term is model.potential)):
-            refuse({term.slivers.shifts}, f"it times a switch in {name}. Use `Grid()`")
-    if jumps:
-        refuse(every, "sampled paths have only first derivatives through a jump or a draw", 2)
-    elif model.bounds or model.reach or any(term.traits.kinks for term in terms):
-        corners = movers.union(*(term.traits.corners for term in terms))
-        refuse(corners, "sampled paths miss the curvature of a kink or a bound. Use `Grid()`", 2)
-    return found
-
-
-def pathwise_limits(
-    model: Model, scheme: str | None, what: str, terms: Sequence[Term] | None = None
-) -> list[Refusal]:
-    """The same for paths without a `Score`, and for results that pass through these terms."""
-    found = limits(model, scheme)
-    for term in (model.terms if terms is None else terms) if model.differentiable else ():
-        if term.discontinuous:
-            reason = (
-                f"{what} cannot follow the jump in `{term.name}`. Use `solve` with `Particles()`"
-            )
-            found.append(Refusal(model.movers | term.traits.thresholds, reason))
-        reason = f"{what} cannot follow the draws of `{term.name}`. Use `solve` with `Particles()`"
-        found.append(Refusal(_drawn(model, term), reason))
-    return found
-
-
-def _drawn(model: Model, term: Term) -> set[Tensor]:
-    """The tensors that change the odds of the term's discrete draws."""
-    return set(term.traits.odds) | (model.movers if term.traits.odds_vary else set())
-
-
-def _crossable(model: Model, term: Term) -> bool:
-    """Whether the noise moves each gap, or else `crossings` has another way through the jump."""
-    finite = term is model.drift or (term is model.potential and not term.walled)
-    at_nodes = term in (model.terminal, model.likelihood and model.likelihood.term, model.record)
-    if model.period is not None or finite or at_nodes:
-        return True
-    times = model.probe.spread()
-    return all(_reached(model, t, partial(term.gaps, t)).all() for t in times[:: len(times) // 3])
-
-
-@torch.no_grad()
-def _reached(model: Model, t: Tensor, gaps: Gaps, spread: Tensor | None = None) -> Tensor:
-    """Which gaps `(J,)` the noise moves, or nothing does. The noise is sigma, or else `spread`."""
-    z = standard_normal((_SCATTERED, *model.origin.shape), model.origin, generator(0, model.device))
-    x = model.confine(model.origin + z * (1 + model.origin.abs()))
-    if not (value := gaps(x)).shape[-1]:
-        return value.new_ones(0, dtype=torch.bool)
-    slopes = linearise(gaps, x)[1].nan_to_num(0, 0, 0)
-    spread = model.diffusion.matrix(model.diffusion(t, x)) if spread is None else spread
-    moved, varies = (
-        (part != 0).any(-1).flatten(0, -2).any(0) for part in (mm(slopes, spread), slopes)
-    )
-    return moved | ~varies
+from torch_pathint.numerics import crossings
+from torch_pathint.numerics.derivatives import tangent
+from torch_pathint.numerics.matrices import dot, mv, root
+from torch_pathint.numerics.noise import derive_seed, generator
+from torch_pathint.particles.limits import Discontinuities, Gaps, reached
 
 
 class Score:
@@ -146,7 +28,7 @@ class Score:
     Bismut-Elworthy-Li formula).
     """
 
-    def __init__(self, chain: Chain, jumps: Jumps, seed: int) -> None:
+    def __init__(self, chain: Chain, jumps: Discontinuities, seed: int) -> None:
         self.chain, self.model, self.jumps, self.seed = chain, chain.model, jumps, seed
         model, grid, self.full_rank = chain.model, chain.grid, chain.model.full_rank
         walls = torch.cat([grid.times[grid.observed if jumps.seen else []], grid.times[-1:]])
@@ -170,9 +52,9 @@ class Score:
             self._walls(0) if self.walls[0] == self.model.t_span[0] else []
         )
         gaps = partial(_joined, parts)
-        reached = _reached(self.model, self.chain.times[0, 0], gaps, spread.detach())
+        mask = reached(self.model, self.chain.times[0, 0], gaps, spread.detach())
         shift, divergence = crossings.transport(
-            lambda own: (gaps(x + mv(spread, own - xi)), reached), x, xi, 1, self._signs(-1, xi)
+            lambda own: (gaps(x + mv(spread, own - xi)), mask), x, xi, 1, self._stream(-1)
         )
         return x + mv(spread.detach(), shift), divergence - dot(xi, shift)
 
@@ -234,17 +116,17 @@ class Score:
         if not chain.euler and model.drift in self.jumps.rates and model.drift:
             guess = x + model.drift(t, x) * dt.to(x.dtype)
             beyond += [(partial(model.drift.gaps, t), lambda y, w: guess + w)]
-        reached = self._mask(k, there + [gaps for gaps, _ in beyond])
+        mask = self._mask(k, there + [gaps for gaps, _ in beyond])
 
         def gaps(xi: Tensor) -> tuple[Tensor, Tensor]:
             moved = move(noise := model.diffusion.times(amplitude, xi))
             others = (gaps(place(moved, noise)) for gaps, place in beyond)
-            return torch.cat([_joined(there, moved), *others], -1), reached
+            return torch.cat([_joined(there, moved), *others], -1), mask
 
-        if not reached.any():
-            return torch.zeros_like(xi), xi.new_zeros(()), len(reached) > 0
-        found = crossings.transport(gaps, x, xi, 1 / self.shares[k], self._signs(k, xi))
-        return *found, not (self.full_rank or reached.all())
+        if not mask.any():
+            return torch.zeros_like(xi), xi.new_zeros(()), len(mask) > 0
+        found = crossings.transport(gaps, x, xi, 1 / self.shares[k], self._stream(k))
+        return *found, not (self.full_rank or mask.all())
 
     def _flux(self, k: int, moved: Tensor) -> Tensor | float:
         """The score of the unreached gaps whose jumps act all at once."""
@@ -329,11 +211,10 @@ class Score:
                 return (
                     torch.ones_like(_joined(parts, self.model.origin[None]).flatten(0, -2)[0]) > 0
                 )
-        return _reached(self.model, self.chain.times[k, 0], partial(_joined, parts))
+        return reached(self.model, self.chain.times[k, 0], partial(_joined, parts))
 
-    def _signs(self, k: int, like: Tensor) -> Tensor:
-        stream = generator(derive_seed(self.seed, 5, k + 1), like.device)
-        return torch.empty_like(like).bernoulli_(0.5, generator=stream) * 2 - 1
+    def _stream(self, k: int) -> torch.Generator:
+        return generator(derive_seed(self.seed, 5, k + 1), self.model.device)
 
 
 def _joined(parts: list[Gaps], x: Tensor) -> Tensor:

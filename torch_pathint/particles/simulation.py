@@ -17,8 +17,8 @@ from torch_pathint.numerics.arrays import check_size, count
 from torch_pathint.numerics.derivatives import autograd_available
 from torch_pathint.numerics.noise import derive_seed, generator, resolve_seed
 from torch_pathint.numerics.processes import Processes
+from torch_pathint.particles.limits import limits, pathwise_limits
 from torch_pathint.particles.rollout import Rollout
-from torch_pathint.particles.score import limits, pathwise_limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,15 +82,14 @@ def simulate(
     if score and (model.weights or model.likelihood):
         scored = _run(Rollout(rollout.chain, n, seed, compile), annihilate, progress, processes)
 
-    def along(value: Tensor, name: str, terms: list[Term]) -> Tensor:
-        return model.guard(
-            value.to(model.stated), pathwise_limits(model, scheme, f"`simulate`'s {name}", terms)
-        )
+    def along(value: Tensor, name: str, terms: list[Term], shown: Any = None) -> Tensor:
+        refusals = pathwise_limits(model, scheme, f"`simulate`'s {name}", terms)
+        return model.guard(value.to(model.stated), refusals, shown)
 
     return replace(
         run,
         paths=along(
-            run.paths, "`paths`", model.dynamics + ([model.record] if model.record else [])
+            run.paths, "`paths`", model.dynamics + ([model.record] if model.record else []), record
         ),
         log_weights=along(run.log_weights, "`log_weights`", model.terms),
         log_z=model.guard(scored.log_z.to(model.stated), limits(model, scheme)),

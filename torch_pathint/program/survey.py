@@ -20,7 +20,7 @@ from torch_pathint.program.recording import MixedPointsError, record
 
 _MAX_BRANCHES = 256  # beyond these, a function is sampled as if it had left torch
 _RECORDED = 16  # of the stretches in which samples show it to be smooth
-_SAMPLED_NODES = 2**21  # operations spent on sampling, so that a heavy function gets fewer samples
+_SAMPLED_NODES = 2**20  # operations spent on sampling, so that a heavy function gets fewer samples
 _SPARSE = 256
 
 

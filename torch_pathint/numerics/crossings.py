@@ -36,15 +36,14 @@ def transport(
     x: Tensor,
     xi: Tensor,
     steps: float,
-    signs: Tensor,
+    stream: torch.Generator,
 ) -> tuple[Tensor, Tensor]:
-    """A change of the noise that keeps paths from `x` on their side of each jump, and its
-    divergence.
+    """A change of the noise that keeps paths on their side of each jump; its divergence.
 
-    `gaps(xi)` gives the gaps `(..., J)` that the noise leads to, and which of them count. On the
+    `gaps(xi)` gives the gaps `(..., J)` that the noise leads to from `x`, and which count. On the
     surface of a gap g, the change -dg grad(g) / |grad(g)|^2 undoes that of the parameters, dg.
     Further off it fades, is shared among so many `steps`, and is blended with those of the other
-    near gaps. The random `signs` estimate the divergence without bias, as Hutchinson does.
+    near gaps. Random signs from `stream` estimate the divergence, as Hutchinson does.
     """
     # Made from x, it is the graph's newest node, which spares autograd a walk through the past.
     free = variable(xi + 0 * x[..., :1])
@@ -55,6 +54,7 @@ def transport(
     closeness = (nearest.values[..., :1] / found).square()
     near, shares = (part.gather(-1, nearest.indices) for part in (found, closeness))
     shares = (shares[..., :-1] - shares[..., -1:]) / closeness.sum(-1, keepdim=True)
+    signs = torch.empty_like(xi).bernoulli_(0.5, generator=stream) * 2 - 1
     shift, divergence = torch.zeros_like(xi), torch.zeros_like(xi[..., 0])
     for gap, share in zip(near.unbind(-1), shares.unbind(-1), strict=False):
         (slope,) = gradients(gap, [free], True)
