@@ -258,6 +258,27 @@ def test_a_threshold_in_the_drift_by_two_methods():
     agrees(lambda seed: slope(log_z(k, sampled, dt=0.02, seed=seed), k), truth, floor=0.01)
 
 
+def test_a_threshold_in_a_map_on_a_mesh():
+    def log_z(k):  # one step from N(0, 1), whose noise also changes at k
+        below = stats.norm.cdf(k + 0.5) * math.exp(0.125 + 0.5)
+        return math.log(below + stats.norm.sf(k - 1) * math.exp(0.5 - 1 + 0.125))
+
+    k = torch.tensor([0.3, -0.4], dtype=F64, requires_grad=True)
+    problem = tp.Problem.from_step(
+        lambda t, x: torch.where(x > k[:, None], 1 - x, x / 2),
+        lambda t, x: torch.where(x > k[:, None], 0.5, 1.0),
+        torch.zeros(2, 1, dtype=F64),
+        (0, 1),
+        start_std=1.0,
+        terminal=lambda x: x[..., 0],
+    )
+    post = tp.solve(problem, tol=1e-3)
+    assert isinstance(post.method, tp.Grid)
+    assert post.log_z.tolist() == near([log_z(0.3), log_z(-0.4)], abs=1e-3)
+    wanted = [difference(log_z, 0.3), difference(log_z, -0.4)]
+    assert torch.autograd.grad(post.log_z.sum(), k)[0].tolist() == near(wanted, abs=3e-3)
+
+
 def finite_difference(log_z, at, h):
     """With many paths and common random numbers."""
     with torch.no_grad():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_pathint.errors import NonFiniteError, ReliabilityWarning, UnsupportedProblemError
 from torch_pathint.gaussian.kalman import Kalman
 from torch_pathint.gaussian.method import Gaussian
-from torch_pathint.grid.generator import averaged
+from torch_pathint.grid.fronts import placed
 from torch_pathint.grid.method import Grid
 from torch_pathint.model.model import Model
 from torch_pathint.model.problem import Problem
@@ -140,7 +140,7 @@ def grid_obstacle(model: Model, settings: Settings) -> str | None:
         return "The problem has `bounds`"
     if model.random:
         return "A function draws random numbers"
-    if any(t.discontinuous and not t.traits.wraps for t in model.dynamics) and not averaged(model):
+    if model.dynamics_jump and not placed(model, model.period is not None):
         return "The dynamics jumps in a way that a grid resolves slowly"
     if model.dim == 2 and model.weight_jumps:
         return "The weight jumps, which a grid resolves slowly"

@@ -30,10 +30,11 @@ MAX_HESSIAN = 64  # parameters; and as many may have differences for their gradi
 
 @dataclass(frozen=True, repr=False)
 class Quick(Method):
-    """The default where that is cheap and smooth, and else the first approximation that applies."""
+    """The first approximation that applies, unless the default is cheap or the dynamics jumps."""
 
     def run(self, model: Model, settings: Settings) -> Posterior:
-        if model.linear or (model.dim == 1 and grid_obstacle(model, settings) is None):
+        cheap = model.linear or (model.dim == 1 and grid_obstacle(model, settings) is None)
+        if cheap or any(term.discontinuous and not term.traits.wraps for term in model.dynamics):
             methods = [Default(), Kalman()]
         else:
             methods = [Gaussian(), Default(), Kalman()]

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_pathint.grid.fronts import placed
 from torch_pathint.grid.mesh import Mesh, stacked_gaps
-from torch_pathint.model.model import Model, check_finite
+from torch_pathint.model.model import check_finite
 from torch_pathint.model.term import Term
 from torch_pathint.numerics.matrices import diagonal, eye
 
@@ -27,13 +28,7 @@ def checked(mesh: Mesh, name: str, value: Tensor, t: float) -> Tensor:
     return value
 
 
-def averaged(model: Model) -> bool:
-    """Whether means over the cells place the jumps of the dynamics, as they do those of a drift."""
-    noise = model.diffusion.term
-    return model.period is None and not (noise and noise.discontinuous) and model.full_rank
-
-
-def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
+def coefficients(mesh: Mesh, times: Tensor, chain: bool = False) -> list[Tensor]:
     """b, nu and V, each `(K, B, G, ...)`, for K rows of `step_times`."""
     model, diffusion = mesh.model, mesh.model.diffusion
 
@@ -63,7 +58,9 @@ def coefficients(mesh: Mesh, times: Tensor) -> list[Tensor]:
 
     (t, t_potential, _), drift, killing = times.unbind(-1), model.drift, model.potential
     zero, nu = mesh.x.new_zeros(len(t), 1, *mesh.x.shape), on_mesh("diffusion", covariance, t)
-    jumping = drift if drift and drift.discontinuous and averaged(model) else None
+    jumping = (
+        drift if drift and drift.discontinuous and not chain and placed(model, chain) else None
+    )
     b = on_mesh("drift", drift.along, t, jumping) if drift else zero
     if killing is None:
         return [b, nu, zero[..., 0]]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_pathint.errors import UnsupportedProblemError
 from torch_pathint.grid.box import better_box, distant_mass, edge_mass, first_box
 from torch_pathint.grid.densities import Filter, Smoother, field
-from torch_pathint.grid.generator import averaged
+from torch_pathint.grid.fronts import placed
 from torch_pathint.grid.mesh import Box
 from torch_pathint.grid.passage import mesh_for
 from torch_pathint.grid.series import sweeps_for
@@ -219,8 +219,8 @@ def limits(model: Model, chain: bool) -> list[Refusal]:
     for term in model.functions if torch.is_grad_enabled() else ():
         traits, name, recorded = term.traits, f"`{term.name}`", term is model.record
         if traits.thresholds and (term.discontinuous or not traits.located):
-            placed = term not in model.dynamics or (averaged(model) and not chain)
-            if not (placed and traits.located):
+            followed = term not in model.dynamics or placed(model, chain)
+            if not (followed and traits.located):
                 reason = f"a mesh cannot follow the place of a jump in {name}. Use `Particles()`"
                 found.append(Refusal(traits.thresholds, reason, 1, recorded))
         found.append(Refusal(traits.corners, f"it moves a kink or a jump in {name}", 2, recorded))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torch_pathint.grid.fronts import fronts
 from torch_pathint.grid.generator import Generator
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.numerics.matrices import dot, inverse, log_det, mv
@@ -129,14 +130,30 @@ class Passing:
 
 
 class EulerKernel:
-    """The Euler chain's own transition density, as a dense matrix."""
+    """The Euler chain's own transition density at the time `t`, as a dense matrix."""
 
-    def __init__(self, mesh: Mesh, dt: float, b: Tensor, nu: Tensor, potential: Tensor) -> None:
-        self.floor, normaliser = potential.detach().amin(1, True), log_det(2 * math.pi * nu * dt)
-        y = mesh.x - (mesh.x + b * dt)[:, :, None]
-        exponent = (dot(y, mv(inverse(nu * dt)[:, :, None], y)) + normaliser[..., None]) / 2
-        exponent = exponent + ((potential - self.floor) * dt)[:, None]
-        self.matrix = (-exponent).exp() * mesh.spacing.prod()
+    def __init__(
+        self, mesh: Mesh, t: Tensor, dt: float, b: Tensor, nu: Tensor, potential: Tensor
+    ) -> None:
+        model, self.floor = mesh.model, potential.detach().amin(1, True)
+
+        def rows(x: Tensor, b: Tensor, nu: Tensor) -> Tensor:
+            y, normaliser = mesh.x - (x + b * dt)[:, :, None], log_det(2 * math.pi * nu * dt)
+            exponent = (dot(y, mv(inverse(nu * dt)[:, :, None], y)) + normaliser[..., None]) / 2
+            exponent = exponent + ((potential - self.floor) * dt)[:, None]
+            return (-exponent).exp() * mesh.spacing.prod()
+
+        def rows_from(x: Tensor) -> Tensor:
+            own = x.transpose(0, 1).reshape(-1, *model.origin.shape)
+            b = torch.zeros_like(own) if model.drift is None else model.drift(t, own)
+            nu = model.diffusion.covariance(model.diffusion(t, own)) + 0 * own[..., None]
+            return rows(
+                x, b.reshape(len(own), -1).T[..., None], nu.reshape(len(own), -1).T[..., None, None]
+            )
+
+        self.matrix = rows(mesh.x, b, nu)
+        if (found := fronts(mesh, t)) is not None:
+            self.matrix = found.added(self.matrix, torch.sub(*map(rows_from, found.sides)))
 
     def __call__(self, values: Tensor, dt: float, adjoint: bool) -> tuple[Tensor, Tensor]:
         return _times(self.matrix, values, adjoint), -dt * self.floor

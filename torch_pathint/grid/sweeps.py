@@ -83,7 +83,7 @@ class Sweeps:
             row = key[0] % self._block_size
             local = self._block(key[0] - row)[row]
             if self.euler:
-                propagator = EulerKernel(self.mesh, self.lengths[k], *local)
+                propagator = EulerKernel(self.mesh, self.clock[key[0], 0], self.lengths[k], *local)
             elif not self._dense(local):
                 propagator = Stepping(local)
             else:
@@ -96,7 +96,7 @@ class Sweeps:
         times = self.clock[first : first + self._block_size]
         if not self.euler:
             return generators(self.mesh, times)
-        b, nu, potential = coefficients(self.mesh, times)
+        b, nu, potential = coefficients(self.mesh, times, chain=True)
         if not log_det(nu).isfinite().all():
             raise UnsupportedProblemError(
                 "`Grid` needs noise on every coordinate of a discrete chain. Use `Particles()`"

@@ -91,6 +91,7 @@ class Program:
         draws: the nodes that use a random generator.
         written: the slots whose memory some node changes.
         stateful: whether it changes an outside tensor.
+        ragged: whether it selects by a mask, so that its shapes follow the values of x or t.
         rounds_time: whether it turns t itself into float32.
     """
 
@@ -106,6 +107,7 @@ class Program:
     draws: list[Mark] = field(default_factory=list)
     written: set[int] = field(default_factory=set)
     stateful: bool = False
+    ragged: bool = False
     rounds_time: bool = False
 
     @cached_property

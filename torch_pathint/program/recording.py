@@ -21,6 +21,7 @@ from torch_pathint.program.operations import Kind
 _EXITS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _FILLS = {"normal", "uniform", "exponential", "random", "cauchy", "log_normal", "geometric", "zero"}
+_SELECTS = {"index", "index_put", "masked_select", "masked_scatter", "nonzero"}
 _POSITIVE, _NOT_NEGATIVE = 2, 1
 _NOTHING = Facts()
 
@@ -141,6 +142,13 @@ class _Recorder(TorchDispatchMode):
                 self.leave(given, bool(result) if decides and len(given) == 1 else None)
             return result
 
+        if name in _SELECTS:
+            masks = (
+                read.facts
+                for one, read in zip(given, reads, strict=True)
+                if one.dtype == torch.bool
+            )
+            program.ragged |= any(mask.degree or mask.timed for mask in masks)
         here = frozenset([len(program.nodes)])
         own_args, own_kwargs = substituted((args, kwargs), float | Tensor, self.slot)
         if results[0].dtype != torch.float64 and results[0].is_floating_point():

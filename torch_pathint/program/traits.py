@@ -91,17 +91,20 @@ class Traits:
         draws = [(program, draw) for program in programs for draw in program.draws]
         counts = [pair for pair in draws if _name(*pair) in operations.DRAWS]
         sees_x = some(lambda program: program.decisions.degree)
-        whole = survey.whole and not survey.random and all(program.whole for program in programs)
+        known = survey.whole and not survey.random and all(program.whole for program in programs)
+        whole = known and not some(lambda program: program.ragged)
         random = survey.random or bool(draws)
         return cls(
             degree=math.inf if sees_x or random else max(p.facts.degree for p in programs),
             jumps=sees_x or bool(jumps),
-            located=not sees_x and (not jumps or (whole and all(map(_located, programs)))),
+            located=not sees_x and (not jumps or (known and all(map(_located, programs)))),
             wraps=not sees_x and all(_name(*pair) in operations.WRAPS for pair in jumps),
             kinks=sees_x or bool(jumps or kinks),
             roots=bool(roots),
             clamps=any(one.kind is Kind.KINK for _, root in roots for one in root.facts.marks),
-            detached=some(lambda p: p.exits.varies or (p.facts.cut and not whole) or _unseen(p)),
+            detached=some(
+                lambda p: p.exits.varies or (p.facts.cut and not whole) or _unseen(p, whole)
+            ),
             random=random,
             guesses=sees_x,
             timed=some(lambda program: program.facts.timed),
@@ -137,8 +140,8 @@ def _unfollowed(program: Program, whole: bool) -> list[Mark]:
     return chancy + [draw for draw in program.draws if not followed(draw)]
 
 
-def _unseen(program: Program) -> bool:
-    return any(mark.facts.varies for mark in _unfollowed(program, program.whole))
+def _unseen(program: Program, whole: bool) -> bool:
+    return any(mark.facts.varies for mark in _unfollowed(program, whole))
 
 
 def _lost(program: Program, whole: bool) -> Tensors:
