@@ -92,6 +92,32 @@ def test_solve(problem, method, device):
     assert post.plot(1).axes and post.to_xarray(2).x.shape[1] == 2
 
 
+def switched(k):
+    def drift(t, x):
+        return torch.where(t > k, 1.0, 0.0) + (t.sin() > 0.9) - (x - k).sign()
+
+    return {"drift": drift, "event": tp.EndIn(lambda x: x[..., 0] - k)}
+
+
+def regimes(k):
+    return {"drift": lambda t, x: torch.where(x > k, -x, 0.5), "period": 0.5}
+
+
+def counts(k):
+    return {"drift": lambda t, x: torch.poisson(k + 0 * x) * (float(t) >= 0), "period": 0.5}
+
+
+@pytest.mark.parametrize("method", [None, tp.Particles(300)], ids=str)
+@pytest.mark.parametrize("parts", [switched, regimes, counts])
+def test_switches_and_draws(parts, method, device):
+    k = torch.tensor(0.4, dtype=torch.float64).to(device).requires_grad_()
+    given = parts(k if parts is not counts else k.detach())
+    problem = well(**given, start=known.vector(0.2).to(device) + k).to(device)
+    post = tp.solve(problem, method, tol=0.2, seed=0, record=lambda t, x: x > k)
+    slopes = torch.autograd.grad(post.log_z, k, retain_graph=True)[0], post.mean
+    assert on(device, *slopes) and slopes[0].isfinite()
+
+
 KERNELS = [HMC(mass) for mass in ("gaussian", "fourier", "noise", "diagonal")]
 KERNELS += [Metropolis(), Cluster(), Unigrid(), Multigrid(), Redraw()]
 

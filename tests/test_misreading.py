@@ -127,6 +127,8 @@ def test_a_table_indexed_by_time(index):
         lambda t: (-(((t - 17.3) / 0.005) ** 2)).exp() / (0.005 * math.sqrt(math.pi)),
         lambda t: math.exp(-(((t - 17.3) / 0.005) ** 2)) / (0.005 * math.sqrt(math.pi)),
         lambda t: 50 * (torch.sigmoid(2000 * (t - 17.29)) - torch.sigmoid(2000 * (t - 17.31))),
+        lambda t: 1 / (1 + ((t - 17.3) / 0.01) ** 4) / (0.01 * math.pi / 2**0.5),
+        lambda t: 50 * (-1e6 * (t - vector(17.28, 17.3, 17.32)) ** 2).softmax(0)[1],
         lambda t: 25 * ((t - 17.29) / (t - 17.29).abs() - (t - 17.31) / (t - 17.31).abs()),
     ],
 )
@@ -134,6 +136,32 @@ def test_a_pulse_of_any_shape(push):
     seen = tp.Observations([50], [1.0], std=0.1)
     post = tp.solve(bm(1, lambda t, x: push(t), 0.02, t_span=(0, 50), observations=seen))
     assert post.log_z == near(0.8343, abs=2e-3)
+
+
+@pytest.mark.parametrize("method", [tp.Grid(), tp.Particles()], ids=str)
+def test_a_strong_pulse_of_the_potential(method):
+    def potential(t, x):
+        return 50 * ((t > 3.3) & (t < 3.32)) * x[..., 0]
+
+    post = tp.solve(bm(1, x0=2.0, t_span=(0, 10), potential=potential), method, seed=0)
+    assert abs(post.log_z - (-2 + (3.3 + 0.02 / 3) / 2)) < 4 * post.log_z_error < 0.04
+
+
+def test_a_bump_in_time_and_space():
+    def potential(t, x):
+        return (-(((t - 3.31) / 0.003) ** 2) - x[..., 0] ** 2 / 1e6).exp() / (0.003 * math.pi**0.5)
+
+    run = tp.simulate(bm(1, t_span=(0, 10), potential=potential), 10, dt=0.1, seed=0)
+    assert run.log_z == near(-1, abs=1e-3)
+
+
+def test_a_branch_of_a_map_at_one_step():
+    folded = counting(lambda t, x: x.abs() if t == 2 else x, terminal=None).replace(diffusion=1.0)
+    assert tp.solve(folded).mean[-1] == near(2 / math.sqrt(math.pi), abs=0.005)
+    shocked = counting(lambda t, x: x + torch.randn_like(x) if t % 7 == 2 else x)
+    post = tp.solve(shocked, seed=0)
+    assert abs(post.log_z - 0.02) < 4 * post.log_z_error < 0.02
+    assert post.log_z == tp.solve(shocked, seed=0).log_z
 
 
 def test_a_policy_with_a_short_pulse():
@@ -149,6 +177,7 @@ JUMPS = {
     "quotient": (lambda x: x / x.abs(), np.sign, [0]),
     "atan2": (lambda x: torch.atan2(x, -torch.ones_like(x)), lambda x: math.atan2(x, -1), [0]),
     "frac": (torch.frac, lambda x: math.modf(x)[0], range(-6, 7)),
+    "guarded": (lambda x: x / (x.abs() + 1e-12), np.sign, [0]),
     "argmax": (lambda x: torch.stack([x, -x], -1).argmax(-1), lambda x: x < 0, [0]),
     "numpy": (lambda x: torch.from_numpy(np.sign(x.numpy())), np.sign, [0]),
 }
@@ -206,6 +235,18 @@ THRESHOLDS = {
             )
         },
         lambda k: math.log(stats.norm.sf(2 * k) + math.exp(-2) * stats.norm.cdf(2 * k)),
+    ),
+    "after a kink": (
+        lambda k: {
+            "terminal": lambda x: (
+                (x[..., 0] - k).clamp(0, 1).floor() + (x[..., 0] - k).relu().sign()
+            )
+        },
+        lambda k: log_mean(lambda x: math.exp(-(x > k) - (x > k + 1)), 0, 1, [k, k + 1]),
+    ),
+    "root of a square": (
+        lambda k: {"terminal": lambda x: (x[..., 0] - k) / ((x[..., 0] - k) ** 2).sqrt()},
+        lambda k: log_mean(lambda x: math.exp(-np.sign(x - k)), 0, 1, [k]),
     ),
     "kink": (
         lambda k: {"terminal": lambda x: 3 * (x[..., 0] - k).abs()},
@@ -324,6 +365,17 @@ MOVED = {
         lambda x: -(x[..., 1] - k).sign(), terminal=lambda x: x[..., 1]
     ),
     "box": lambda k: bm(3, terminal=lambda x: 2.0 * (x.abs().amax(-1) > 2 * k)),
+    "distant box": lambda k: bm(
+        2, lambda t, x: 10.0, terminal=lambda x: -2.0 * ((x - 10).abs() < k).all(-1)
+    ),
+    "one phase": lambda k: bm(
+        1,
+        lambda t, x: tp.Signal(np.arange(20) / 20, 20.0 * (np.arange(20) == 7))(t) * (x > k),
+        terminal=lambda x: x[..., 0],
+    ),
+    "first step": lambda k: bm(
+        1, lambda t, x: 3.0 * (x > k), x0=0.6, start_std=0.3, terminal=lambda x: 0.5 * x[..., 0]
+    ),
     "seen at the start": lambda k: bm(
         1,
         start_std=1.0,
@@ -470,6 +522,20 @@ def test_the_gradient_of_a_policys_switch_time():
 
 
 # Gradients that cannot be had
+
+
+@pytest.mark.parametrize("d", [1, 3])
+def test_a_threshold_that_lies_on_another_is_refused(d):
+    level = leaf(0.3)
+
+    def log_z(other):
+        problem = bm(d, terminal=lambda x: 1.0 * (x[..., 0] > level) + 0.5 * (x[..., 0] > other))
+        return tp.solve(problem, seed=0, tol=0.02).log_z
+
+    truth = difference(lambda k: log_mean(lambda x: math.exp(-1.5 * (x > k)), 0, 1, [k]), 0.3)
+    assert slope(log_z(level), level) == near(truth, abs=0.03)
+    with pytest.raises(tp.GradientError, match=r"`level`.*on another"):
+        slope(log_z(0.3), level)
 
 
 def test_the_curvature_of_a_kink():
@@ -776,6 +842,24 @@ def test_float32_far_from_the_origin(method, layer):
     single, double = solved(torch.float32), solved(F64)
     assert single.log_z.dtype == single.mean.dtype == torch.float32
     assert single.log_z == near(double.log_z, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("problem", "gain"),
+    [
+        (tp.Problem(lambda t, x: 1.0 * (t > 1.5), 0.0, [1e6], (0, 2.5)), 1),
+        (
+            tp.Problem(
+                lambda t, x: torch.stack([x[..., 1], 2 + 0 * x[..., 1]], -1), 0.0, [1e6, 0], (0, 2)
+            ),
+            4,
+        ),
+        (tp.Problem.from_step(lambda t, x: x + 0.01, 0.0, [1e6], (0, 200)), 2),
+    ],
+)
+def test_float32_keeps_steps_that_begin_at_zero(problem, gain):
+    run = tp.simulate(problem, 1, dt=problem.period or 0.01, times=problem.t_span[1])
+    assert run.paths[0, 0, 0] == 1e6 + gain
 
 
 def test_float32_in_control():

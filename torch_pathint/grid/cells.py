@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_pathint.numerics.crossings import crossing
 from torch_pathint.numerics.derivatives import tangent
 
 SUBCELLS = {1: 256, 2: 6, 3: 3}  # per axis
@@ -58,13 +59,18 @@ class Cells:
         swept, axes = torch.zeros_like(values), tuple(range(-self.dim, 0))
         if not gaps.requires_grad:
             return swept.flatten(-self.dim)
-        normals = torch.stack(torch.gradient(gaps.detach(), dim=axes)).square()
-        for axis, share in zip(axes, normals / normals.sum(0).clamp(min=1e-300), strict=True):
-            ahead, inner = gaps.roll(-1, axis), torch.arange(shape[0]).to(gaps) < shape[0] - 1
-            crossed = ((gaps > 0) != (ahead > 0)) & inner.view(-1, *[1] * (-1 - axis))
-            fall = torch.where(crossed, gaps - ahead, torch.inf).detach()
-            own = fall.abs().argmin(0, keepdim=True)  # one surface may have several gaps
-            moves = (share * tangent(gaps + ahead) / (2 * fall)).take_along_dim(own, 0)[0]
+        slopes = torch.stack(torch.gradient(gaps.detach(), dim=axes))
+        shares = slopes.square() / slopes.square().sum(0).clamp(min=1e-300)
+        touches = (gaps >= 0).flatten(1).all(1).view(-1, *[1] * (gaps.ndim - 1))
+        for axis, slope, share in zip(axes, slopes, shares, strict=True):
+            here = torch.where(touches, gaps * slope.sign(), gaps)  # |g| gets its sign back
+            ahead, inner = here.roll(-1, axis), torch.arange(shape[0]).to(gaps) < shape[0] - 1
+            here, ahead, share = (part.movedim(0, -1) for part in (here, ahead, share))
+            crossed, own = crossing(here, ahead)
+            here, ahead, share = (part.gather(-1, own)[..., 0] for part in (here, ahead, share))
+            crossed = crossed[..., 0] & inner.view(-1, *[1] * (-1 - axis))
+            fall = torch.where(crossed, here - ahead, torch.inf).detach()
+            moves = share * tangent(here + ahead) / (2 * fall)
             gained = moves * (values - values.roll(-1, axis)).nan_to_num(0, 0, 0)
             swept = swept + gained / 2 + _passed(gained, 1, axis)
         return swept.flatten(-self.dim)

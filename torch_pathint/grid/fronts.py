@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_pathint.grid.mesh import Mesh
 from torch_pathint.model.model import Model
+from torch_pathint.numerics.crossings import crossing
 
 _BISECTIONS = 14
 
@@ -14,7 +15,9 @@ _BISECTIONS = 14
 def placed(model: Model, chain: bool) -> bool:
     """Whether a mesh can place the jumps of the dynamics: by `Fronts`, or by means over cells."""
     if chain:
-        return model.dim == 1 and all(term.traits.located for term in model.dynamics)
+        return model.dim == 1 and all(
+            term.traits.located and term.traits.signed for term in model.dynamics
+        )
     noise = model.diffusion.term
     return not (noise and noise.discontinuous) and model.full_rank
 
@@ -52,14 +55,12 @@ def fronts(mesh: Mesh, t: Tensor) -> Fronts | None:
     with torch.no_grad():
         if not (values := gaps(points)).shape[-1]:
             return None
-        crossed = (values[:, :-1] > 0) != (values[:, 1:] > 0)
-        own = torch.where(crossed, values.diff(dim=1).abs(), torch.inf).argmin(-1, keepdim=True)
-        low, high, positive = points[:, :-1], points[:, 1:], values[:, :-1].gather(-1, own) > 0
+        crossed, own = crossing(values[:, :-1], values[:, 1:])
+        low, high, side = points[:, :-1], points[:, 1:], values[:, :-1].gather(-1, own).sign()
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            before = (gaps(middle).gather(-1, own) > 0) == positive
+            before = gaps(middle).gather(-1, own).sign() == side
             low, high = torch.where(before, middle, low), torch.where(before, high, middle)
-    crossed = crossed.any(-1, keepdim=True)
     at_low, at_high = (torch.where(crossed, gaps(x).gather(-1, own), 0) for x in (low, high))
     fall = torch.where(crossed, at_low - at_high, 1).detach()
     place = low + (high - low) * at_low / fall

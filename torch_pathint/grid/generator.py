@@ -100,8 +100,12 @@ def generators(mesh: Mesh, times: Tensor) -> list["Generator"]:
     offsets, table = _stencils(d, mixed)
     weights = table.to(b) @ torch.stack(torch.broadcast_tensors(*terms), -2)
     stencils = [mesh.connect(one, mesh.neighbours(offsets)) for one in weights.unbind()]
-    rates = torch.stack([one.detach() for one, _ in stencils]).abs().sum(2).amax((1, 2)).tolist()
-    return [Generator(*own, *rest) for own, *rest in zip(stencils, floors, rates, strict=True)]
+    rates = torch.stack([one.detach() for one, _ in stencils]).abs().sum(2).amax((1, 2))
+    # Stable steps are not yet accurate where V is large, so there they shrink with the mesh too.
+    rates = rates + (potential.detach() - floors).amax((1, 2)) * (mesh.points / 32)
+    return [
+        Generator(*own, *rest) for own, *rest in zip(stencils, floors, rates.tolist(), strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Mesh:
         if term is None or not (term.rough or bends):
             return values(self.x)
         fine, fronts = values(self.cells.x).mT, None
-        if bends and term.traits.thresholds and term.traits.located:
+        if bends and term.rough and term.traits.thresholds and term.traits.located:
             fronts = self.evaluate(gaps, self.cells.x).permute(3, 0, 2, 1)
             fine = fine.expand(torch.broadcast_shapes(fine.shape, fronts.shape[1:]))
         means = self.cells.average(fine, fronts).mT

@@ -17,7 +17,7 @@ from torch_pathint.grid.sweeps import Sweeps
 from torch_pathint.grid.weights import pointlike
 from torch_pathint.model.model import Model
 from torch_pathint.model.refusals import Refusal
-from torch_pathint.model.term import invented_states
+from torch_pathint.model.term import invented_states, tangled_thresholds
 from torch_pathint.numerics.arrays import as_finite, count, positive
 from torch_pathint.numerics.timegrid import TimeGrid
 from torch_pathint.posterior import Method, Posterior, Settings
@@ -144,7 +144,7 @@ class Grid(Method):
                 "To follow a `Reach` event, `Grid` needs continuous time, a smooth `g` and noise "
                 "on every coordinate. Use `Particles()`"
             )
-        if model.potential is not None and model.potential.discontinuous:
+        if model.potential is not None and model.potential.jump:
             raise UnsupportedProblemError(
                 "`Grid` cannot place the wall or jump in `potential`. Use `Particles()`"
             )
@@ -168,7 +168,8 @@ class Grid(Method):
         last, changes, error = None, 0, model.origin.new_full((1,), math.inf, dtype=torch.float64)
         while True:
             base = _base(model, dt, euler)
-            grid = TimeGrid.build(base.times, base.times[base.observed], dt)
+            knots = torch.cat([base.times, model.schedule.within_pulses(dt)])
+            grid = TimeGrid.build(knots, base.times[base.observed], dt)
             sweeps = sweeps_for(mesh_for(model, box, round(size)), grid, base.times.unique(), euler)
             if (work := work + sweeps.work() / blocks) > self.max_work:
                 if len(levels) < 2 or last is None or self.points is not None:
@@ -223,6 +224,7 @@ def limits(model: Model, chain: bool) -> list[Refusal]:
             if not (followed and traits.located):
                 reason = f"a mesh cannot follow the place of a jump in {name}. Use `Particles()`"
                 found.append(Refusal(traits.thresholds, reason, 1, recorded))
+        found += tangled_thresholds([term]) if term.traits.thresholds and term.rough else []
         found.append(Refusal(traits.corners, f"it moves a kink or a jump in {name}", 2, recorded))
     return found
 
@@ -252,11 +254,12 @@ def _base(model: Model, dt: float, euler: bool) -> TimeGrid:
 def _error(values: list[Tensor], model: Model) -> Tensor:
     """The rest of a geometric series, at the ratio observed but no better than third order.
 
-    Where a jump falls within its cell changes from mesh to mesh, so then there is no series.
+    Where a jump falls within its cell changes from mesh to mesh, and so does the number of
+    steps in a pulse. Then there is no series.
     The boundary of a `Reach` is placed to second order, with an error that is just as uneven.
     """
     before, change = torch.stack(torch.broadcast_tensors(*values)).diff(dim=0).abs()
-    if model.weight_jumps or model.dynamics_jump:
+    if model.weight_jumps or model.dynamics_jump or len(model.schedule.pulses):
         return before + change + 1e-9
     if model.reach is not None:
         return torch.maximum(change, before / _RATIO**2) + 1e-9

@@ -320,7 +320,7 @@ class Model:
                     "is random. Write it in torch operations, or use `Particles()`"
                 )
             bearing = term.traits.wraps and self.likelihood and term is self.likelihood.term
-            if term in self.weights and not bearing and term.discontinuous:
+            if term in self.weights and not bearing and term.jump:
                 raise UnsupportedProblemError(
                     f"{method} cannot see the wall or jump in `{term.name}`. Use `Particles()`"
                 )

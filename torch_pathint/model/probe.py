@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_pathint.model.problem import Problem
+from torch_pathint.numerics.noise import generator, standard_normal
 from torch_pathint.program.instants import SAMPLES
 
 Bounds = tuple[Tensor, Tensor] | None
@@ -70,6 +71,12 @@ class Probe:
         except Exception:
             return lambda t, *rest: function(t, *(part.to(self.stated) for part in rest))
         return function
+
+    def scattered(self, n: int) -> Tensor:
+        """Some states `(n, *batch, d)` about the start."""
+        x = self.x[0, 0]
+        z = standard_normal((n, *x.shape), x, generator(0, x.device))
+        return self.confine(x + z * (1 + x.abs()))
 
     def spread(self, edges: Tensor | None = None) -> Tensor:
         """Times all over the span, with one between any two of the edges."""

@@ -85,12 +85,12 @@ class Schedule:
         """Steps of at most `dt` that land on every observation, output time and jump."""
         ends = self.placed("t_span", torch.tensor(self.t_span, dtype=torch.float64))
         ends = ends if self.period is None else self._ticks
-        knots = [ends, self.breaks, self._within_pulses(dt)]
+        knots = [ends, self.breaks, self.within_pulses(dt)]
         knots += [] if self.outputs is None else [self.outputs]
         return TimeGrid.build(torch.cat(knots), self.observed, dt)
 
     @cached_property
-    def _pulses(self) -> Tensor:
+    def pulses(self) -> Tensor:
         """The stretches `(P, 2)` between two breaks that are far shorter than most."""
         stretches = (
             torch.cat([self._edges, self._edges.new_tensor(self.t_span)]).unique().unfold(0, 2, 1)
@@ -99,13 +99,13 @@ class Schedule:
         short = (shares < min(SHORT, 1 / (8 * len(shares)))) & (shares > 1e-5 / len(shares))
         return stretches[short & (self.period is None)]
 
-    def _within_pulses(self, dt: float) -> Tensor:
+    def within_pulses(self, dt: float) -> Tensor:
         """Knots that give each pulse its share of the steps, so that `dt` refines it too."""
-        if not len(self._pulses):
+        if not len(self.pulses):
             return self._edges[:0]
         parts = math.ceil(min(self.span / dt / 2, MAX_STEPS) / (len(self._edges) + 1))
         shares = torch.arange(1, parts, dtype=torch.float64) / parts
-        return (self._pulses[:, :1] + self._pulses.diff() * shares).flatten()
+        return (self.pulses[:, :1] + self.pulses.diff() * shares).flatten()
 
     def first_step(self, steps: int) -> float:
         """A step of at most span / steps that resolves how the functions change with time.
@@ -134,7 +134,7 @@ class Schedule:
 
     def _pulsed(self, term: Term, x: Tensor, usual: Tensor) -> Tensor | float:
         """What the pulses, which scattered times miss, add to a function's mean variation."""
-        pulses = self._pulses[:256].to(x.device)
+        pulses = self.pulses[:256].to(x.device)
         if not len(pulses):
             return 0.0
         values = term.along(pulses.mean(1), x.expand(len(pulses), *x.shape)).detach()

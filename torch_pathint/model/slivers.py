@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_pathint.numerics.derivatives import gradients
-from torch_pathint.numerics.noise import generator
+from torch_pathint.numerics.derivatives import random_slopes
 from torch_pathint.program import instants
 from torch_pathint.program.operations import Kind
 from torch_pathint.program.survey import Survey
@@ -60,7 +59,7 @@ def slivers(survey: Survey, t_span: tuple[float, float]) -> Slivers | None:
     places = torch.searchsorted(breaks, times + close, right=True) - 1
     inside = ((places > 0) & (places < len(breaks) - 1)).nonzero()[:, 0]
     places, shifts = places[inside], shifts[inside.to(device)]
-    speeds = _speeds(shifts, list(timing(survey))).cpu()
+    speeds = random_slopes(shifts, list(timing(survey))).cpu()
     first = torch.zeros(len(breaks), dtype=torch.long)
     first[places] = torch.arange(len(places))
     if not torch.allclose(speeds, speeds[first[places]], rtol=1e-4, atol=0):
@@ -69,15 +68,3 @@ def slivers(survey: Survey, t_span: tuple[float, float]) -> Slivers | None:
     width = min(_WIDTH * (t_span[1] - t_span[0]), float(breaks.diff().min()) / 4)
     starts = breaks[moving].to(device)
     return Slivers(starts, starts + width, shifts[first[moving].to(device)])
-
-
-def _speeds(shifts: Tensor, tensors: list[Tensor]) -> Tensor:
-    """How fast each time moves as the tensors move in one random direction."""
-    pulls = torch.zeros_like(shifts, requires_grad=True)
-    slopes = gradients(shifts, tensors, True, pulls)
-    stream = generator(0, shifts.device)
-    change = sum(
-        (slope.to(shifts) * shifts.new_empty(slope.shape).normal_(generator=stream)).sum()
-        for slope in slopes
-    )
-    return gradients(torch.as_tensor(change), [pulls], False)[0]

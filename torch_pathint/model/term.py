@@ -1,7 +1,8 @@
 """One function of the user's, with its shape checked and its structure known."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pathint.errors import NonFiniteError
+from torch_pathint.errors import NonFiniteError, UnsupportedProblemError
 from torch_pathint.model.probe import Probe
 from torch_pathint.model.refusals import Refusal
 from torch_pathint.model.slivers import Slivers, slivers, timing
+from torch_pathint.numerics.crossings import tangled
 from torch_pathint.numerics.matrices import total
 from torch_pathint.numerics.noise import global_seed
 from torch_pathint.program import lanes
-from torch_pathint.program.graph import Program
+from torch_pathint.program.graph import Program, jumps_in_x
 from torch_pathint.program.modes import FiniteRoots, LateValidation
 from torch_pathint.program.recording import record
-from torch_pathint.program.sampling import has_jump
+from torch_pathint.program.sampling import largest_jump
 from torch_pathint.program.survey import Survey, takes_arrays
-from torch_pathint.program.traits import Traits, edges, jumps_in_x
+from torch_pathint.program.traits import Traits, edges
 
 Tails = list[tuple[int | None, ...]]
 _HUNTED_TIMES = 16
@@ -53,7 +55,9 @@ class Term:
                 self.function = probe.adapted(function, *(column[0] for column in data))
                 survey = Survey(self.function, probe.x, probe.confine)
                 if times is None:
-                    survey.over_span(probe.t_span, probe.samples, probe.known.get(name))
+                    survey.over_span(
+                        probe.t_span, probe.samples, probe.known.get(name), probe.period
+                    )
                 else:
                     survey.at_times(times, *data)
                 self.traits = Traits.of(survey)
@@ -113,8 +117,8 @@ class Term:
     @property
     def lost(self) -> Refusal:
         reason = (
-            f"`{self.name}` takes it out of autograd, or uses it in a switch or a draw that cannot "
-            "be followed. Keep to torch operations, or detach it beforehand"
+            f"`{self.name}` takes it out of autograd, compares it with a draw, or has it time a "
+            "switch that coincides with another or falls between the steps of a map or of `dt`"
         )
         return Refusal(self.traits.lost, reason, recorded=self.name == "record")
 
@@ -227,32 +231,32 @@ class Term:
         return found + [(one.arguments[0], *one.arguments[2:]) for one in branches]
 
     @cached_property
-    def discontinuous(self) -> bool:
-        """Whether a jump in x that the traits allow can really be found."""
+    def jump(self) -> float:
+        """The size of the first jump in x that a search can find, or zero."""
         if self.traits.random or not self.traits.jumps:
-            return any(program.marks(jumps_in_x) for program in self.programs)
-        return any(self._jumps_at(*point) for point in self._tried())
+            return float(any(program.marks(jumps_in_x) for program in self.programs))
+        return next(filter(None, (self._jump_at(*point) for point in self._tried())), 0.0)
+
+    @property
+    def discontinuous(self) -> bool:
+        """Whether it has a jump in x, or could hide one from the search in some phase or corner."""
+        phases = len(self.breaks) + 8 if self._times is None and self.traits.timed else 0
+        hidden = self.traits.gated or phases > _HUNTED_TIMES
+        return self.traits.jumps and (hidden or self.jump > 0)
 
     @property
     def rough(self) -> bool:
         """Whether it must be taken to jump: it was not seen to be continuous across each switch."""
-        phases = len(self.probe.spread(self.breaks))
-        unseen = self.traits.timed and (self._times is not None or phases > _HUNTED_TIMES)
-        return self.traits.jumps and (unseen or not self.traits.located or self.discontinuous)
+        unseen = not self.traits.located or (self.traits.timed and self._times is not None)
+        return self.traits.jumps and (unseen or self.discontinuous)
 
-    @property
-    def walled(self) -> bool:
-        """Whether a jump may be to an infinity."""
-        values = (value for program in self.programs for value in program.inputs.values())
-        return any(torch.as_tensor(value).isinf().any() for value in values)
-
-    def _jumps_at(self, t: Tensor, *data: Tensor) -> bool:
+    def _jump_at(self, t: Tensor, *data: Tensor) -> float:
         aims = self.traits.located and self._program(t, *data).marks(jumps_in_x)
         gaps = (lambda x: self.gaps(t, x, *data)) if aims else None
         try:
-            return has_jump(lambda x: self._value(x, data, t), gaps, self.probe.x[0, 0])
+            return largest_jump(lambda x: self._value(x, data, t), gaps, self.probe.x[0, 0])
         except Exception:  # it refuses the states that we invented, and so nothing is proved
-            return True
+            return math.inf
 
     def remember(self) -> None:
         """Keep the function as it is now, for `unchanged` and `recall`."""
@@ -280,11 +284,30 @@ class Term:
         return not self._stale
 
 
+def tangled_thresholds(terms: Sequence[Term]) -> list[Refusal]:
+    """The refusal, if any, of thresholds that lie exactly on another jump of these functions."""
+    terms = [term for term in terms if term.traits.jumps and term.traits.located]
+    tensors = frozenset().union(*(term.traits.thresholds for term in terms))
+    if not (tensors and torch.is_grad_enabled()):
+        return []
+    x = terms[0].probe.scattered(8)
+    points = (term.programs[0].arguments for term in terms)
+    gaps = [term.gaps(t, x, *data) for term, (t, _, *data) in zip(terms, points, strict=True)]
+    reason = (
+        "it places a jump exactly on another one, where log Z may have a kink. Move it a little"
+    )
+    return [Refusal(tensors, reason)] if tangled(torch.cat(gaps, -1), list(tensors)) else []
+
+
 @contextlib.contextmanager
 def invented_states(method: str) -> Iterator[None]:
     """A search that visits states which no path may reach takes the blame for a failure there."""
     try:
         yield
+    except NotImplementedError as error:
+        raise UnsupportedProblemError(
+            f"{method} needs a derivative that torch lacks: {error}. Use `Particles()`"
+        ) from error
     except Exception as error:
         if (name := getattr(error, "raised_by", None)) is None:
             raise

@@ -4,12 +4,12 @@ A jump lies where some gap g(x) changes sign. Each function here returns zeros, 
 the flow of probability through those surfaces as the parameters move the paths or the surfaces.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from torch_pathint.numerics.derivatives import gradients, tangent, variable
+from torch_pathint.numerics.derivatives import gradients, random_slopes, tangent, variable
 from torch_pathint.numerics.matrices import dot
 
 _FIRMNESS = 2.0  # a path's tangent fades as this power, squared, of its distance from a jump
@@ -22,13 +22,27 @@ def _real(gaps: Tensor) -> Tensor:
     return gaps.isfinite() & (gaps != 0)
 
 
-def _counted(gaps: Tensor, wanted: Tensor) -> Tensor:
-    """Where wanted gaps `(n, ..., J)` mark a surface that no earlier one does."""
-    real = _real(gaps)
-    sizes = torch.where(real, gaps.detach(), 0).abs().flatten(0, -2).double()
+def _twins(gaps: Tensor) -> Tensor:
+    """`(J, J)`: whether each of the gaps `(n, ..., J)` has the surface of each earlier one."""
+    sizes = torch.where(_real(gaps), gaps.detach(), 0).abs().flatten(0, -2).double()
     shape = (sizes / sizes.mean(0))[:8].nan_to_num(0)
     same = torch.isclose(shape[:, :, None], shape[:, None], 1e-4, 0) & (sizes[:8, None] > 0)
-    return real & wanted & ~(same.all(0).tril(-1).any(-1) & (len(gaps) > 2))
+    return same.all(0).tril(-1) & (len(gaps) > 2)
+
+
+def _counted(gaps: Tensor, wanted: Tensor) -> Tensor:
+    """Where wanted gaps mark a surface that no earlier one does."""
+    return _real(gaps) & wanted & ~_twins(gaps).any(-1)
+
+
+def tangled(gaps: Tensor, tensors: Sequence[Tensor]) -> bool:
+    """Whether two jumps lie on one surface but move apart, so that neither's own size is seen."""
+    first, second = _twins(gaps).nonzero().unbind(1)
+    if not len(first):
+        return False
+    rates = random_slopes(gaps, tensors) / gaps.detach()
+    apart = (rates[..., first] - rates[..., second]).nan_to_num(0, 0, 0).std(0)
+    return bool((apart > 1e-3 * rates[..., first].nan_to_num(0, 0, 0).std(0)).any())
 
 
 def transport(
@@ -89,15 +103,26 @@ def flux(gaps: Tensor, wanted: Tensor) -> Tensor:
     return dot(score, tangent(torch.where(counted, gaps, 0)))
 
 
+def crossing(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether any of the gaps on the last axis changes sign, and the one that best shows where.
+
+    One surface may have several gaps. That of a later switch may jump there, or lie flat on one
+    side of it, so the choice is the gap that changes least, and passes through zero if any does.
+    """
+    before, after = before.detach(), after.detach()
+    changes = (before.sign() != after.sign()) & (before - after).isfinite()
+    sizes = (before - after).abs().clamp(max=_FAR) + _FAR * (before * after == 0)
+    return changes.any(-1, keepdim=True), torch.where(changes, sizes, torch.inf).argmin(-1, True)
+
+
 def delay(before: Tensor, after: Tensor, onward: Tensor, wanted: Tensor) -> Tensor:
     """By what share of a step `(...)` a path crosses later, given its gaps at three nodes.
 
     The rate on the first side then lasts that much longer: the saltation of hybrid systems. A path
     that turns back at once slides along the surface, and loses its tangent across it.
     """
+    crossed, own = crossing(before * wanted, after * wanted)
+    before, after, onward = (gaps.gather(-1, own) for gaps in (before, after, onward))
     first, second = (after - before).detach(), (onward - after).detach()
-    crossed = _real(after) & wanted & (before * after <= 0)
     speed = torch.where(first * second < 0, first - second, first)
-    own = torch.where(crossed, first.abs(), torch.inf).argmin(-1, keepdim=True)
-    shares = -tangent(torch.where(crossed, after, 0)) / torch.where(crossed, speed, 1)
-    return shares.take_along_dim(own, -1)[..., 0]
+    return (-tangent(torch.where(crossed, after, 0)) / torch.where(crossed, speed, 1))[..., 0]

@@ -55,6 +55,17 @@ def gradients(
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]
 
 
+def random_slopes(values: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """How fast each value changes as the inputs move in one random direction."""
+    pulls = torch.zeros_like(values, requires_grad=True)
+    stream = torch.Generator(values.device).manual_seed(0)
+    change = sum(
+        (slope.to(values) * values.new_empty(slope.shape).normal_(generator=stream)).sum()
+        for slope in gradients(values, inputs, True, pulls)
+    )
+    return gradients(torch.as_tensor(change), [pulls], False)[0]
+
+
 def jacobians(vector: Tensor, inputs: Sequence[Tensor], graph: bool) -> list[Tensor]:
     """`d vector[..., i] / d input[..., j]` at `[..., i, j]`, for each input."""
     if (d := vector.shape[-1]) == 1:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torch_pathint.model.model import Model
 from torch_pathint.model.refusals import Refusal
-from torch_pathint.model.term import Term
+from torch_pathint.model.term import Term, tangled_thresholds
 from torch_pathint.numerics.derivatives import linearise
 from torch_pathint.numerics.matrices import mm
-from torch_pathint.numerics.noise import generator, standard_normal
 
 Gaps = Callable[[Tensor], Tensor]
+_WALL = 100  # a jump in V times the span, from which it acts as an absorbing wall
 _SCATTERED = 8  # states at which it is seen whether the noise moves a gap
 
 
@@ -62,7 +62,7 @@ def limits(model: Model, scheme: str | None, others: Sequence[Term] = ()) -> lis
     if jumps:
         every = model.parameters.union(*(term.traits.tensors for term in others))
         reason = "sampled paths have only first derivatives through a jump or a draw"
-        return [*found, Refusal(every, reason, 2)]
+        return [*found, *tangled_thresholds(jumps.terms), Refusal(every, reason, 2)]
     reason = "sampled paths miss the curvature of a kink or a bound. Use `Grid()`"
     if model.bounds or model.reach:
         found.append(Refusal(model.movers, reason, 2))
@@ -113,7 +113,8 @@ def _drawn(model: Model, term: Term) -> set[Tensor]:
 
 def _crossable(model: Model, term: Term) -> bool:
     """Whether the noise moves each gap, or else `crossings` has another way through the jump."""
-    finite = term is model.drift or (term is model.potential and not term.walled)
+    finite = term is model.drift or (term is model.potential and term.jump * model.span < _WALL)
+    finite = finite and term.traits.signed
     at_nodes = term in (model.terminal, model.likelihood and model.likelihood.term, model.record)
     if model.period is not None or finite or at_nodes:
         return True
@@ -124,8 +125,7 @@ def _crossable(model: Model, term: Term) -> bool:
 @torch.no_grad()
 def reached(model: Model, t: Tensor, gaps: Gaps, spread: Tensor | None = None) -> Tensor:
     """Which gaps `(J,)` the noise moves, or nothing does. The noise is sigma, or else `spread`."""
-    z = standard_normal((_SCATTERED, *model.origin.shape), model.origin, generator(0, model.device))
-    x = model.confine(model.origin + z * (1 + model.origin.abs()))
+    x = model.probe.scattered(_SCATTERED)
     if not (value := gaps(x)).shape[-1]:
         return value.new_ones(0, dtype=torch.bool)
     slopes = linearise(gaps, x)[1].nan_to_num(0, 0, 0)

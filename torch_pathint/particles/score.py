@@ -44,7 +44,7 @@ class Score:
     def start(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The first states, and their score."""
         start = self.model.start
-        if self.holds or not self.jumps.at_start or start.law is not None:
+        if self.holds or start.law is not None or not (start.random and self.jumps.terms):
             return x, 0.0
         spread = (root(start.cov) if start.std is None else start.std.diag_embed()).to(x.dtype)
         xi = mv(torch.linalg.pinv(spread), x - start.mean).detach()
@@ -53,6 +53,8 @@ class Score:
         )
         gaps = partial(_joined, parts)
         mask = reached(self.model, self.chain.times[0, 0], gaps, spread.detach())
+        if not mask.any():
+            return x, 0.0
         shift, divergence = crossings.transport(
             lambda own: (gaps(x + mv(spread, own - xi)), mask), x, xi, 1, self._stream(-1)
         )
@@ -161,6 +163,7 @@ class Score:
                 before, later, jump = gaps(start), gaps(onward), term(t, start) - term(t, end)
             delay = crossings.delay(before, gaps(moved), later, ~self._mask(k, [gaps]))
             jump = jump.nan_to_num(0, 0, 0) * dt
+            jump = -(-jump).expm1() if term is potential else jump
             return jump * delay.view(delay.shape + (1,) * (jump.ndim - delay.ndim))
 
         if potential in self.jumps.rates and potential and potential.gaps(t_weight, end).shape[-1]:

@@ -48,6 +48,10 @@ class Mark:
     shape: torch.Size
 
 
+def jumps_in_x(mark: Mark) -> bool:
+    return mark.kind is Kind.JUMP and mark.facts.varies
+
+
 class Node(NamedTuple):
     op: Any
     args: tuple[Any, ...]
@@ -89,6 +93,8 @@ class Program:
         exits: the values that left torch as numbers. Whatever came back is among the inputs.
         hidden: the values that did so inside an `autograd.Function`, which has its own gradient.
         draws: the nodes that use a random generator.
+        curves: the curved functions of t alone that meet x or are the result.
+        gated: whether conditions on x are combined, so that a jump may hide in a small region.
         written: the slots whose memory some node changes.
         stateful: whether it changes an outside tensor.
         ragged: whether it selects by a mask, so that its shapes follow the values of x or t.
@@ -105,6 +111,8 @@ class Program:
     exits: Facts = field(default_factory=Facts)
     hidden: Facts = field(default_factory=Facts)
     draws: list[Mark] = field(default_factory=list)
+    curves: list[Read] = field(default_factory=list)
+    gated: bool = False
     written: set[int] = field(default_factory=set)
     stateful: bool = False
     ragged: bool = False

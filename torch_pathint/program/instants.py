@@ -66,11 +66,30 @@ def roots(program: Program, pieces: Tensor, t_span: tuple[float, float]) -> list
     found: dict[Mark, Roots] = {}
     for mark in program.marks(lambda mark: mark.facts.time_degree and not mark.facts.random):
         timely = mark.kind is Kind.JUMP or not (mark.facts.degree or mark.kind is Kind.POLE)
-        if timely and solvable(program, mark):
+        if (timely or _is_bump(program, mark)) and solvable(program, mark):
             before = [found[one].times for one in mark.facts.marks if one in found]
             own = split(pieces, torch.cat([pieces[0], *before]), rounding(t_span))
             found[mark] = _Search(program, mark, t_span).roots(own)
     return list(found.values())
+
+
+def _is_bump(program: Program, mark: Mark) -> bool:
+    """Whether it is a Gaussian in t and x together, which is a pulse at the recorded x."""
+    exponential = operations.name_of(program.nodes[mark.node].op) == "exp"
+    return exponential and mark.facts.time_degree <= 2 and mark.shape.numel() <= _NUMBERS / SAMPLES
+
+
+@torch.no_grad()
+def curves(program: Program, times: Tensor) -> Tensor:
+    """`(N, k)` on the CPU: the program's `curves`, or up to 64 entries of each."""
+    _, x, *data = program.arguments
+
+    def values(t: Tensor) -> Tensor:
+        found = program.run((t, x, *data), program.curves)
+        return torch.cat([value.flatten()[:: 1 + value.numel() // 64].real for value in found])
+
+    size = sum(value.numel() for value in program.run(program.arguments, program.curves))
+    return torch.vmap(values, chunk_size=max(1, _NUMBERS // size))(times.to(x.device)).cpu()
 
 
 def shifts(program: Program, found: Roots) -> Tensor:
@@ -113,7 +132,9 @@ class _Search:
 
     def roots(self, pieces: Tensor) -> Roots:
         low, high = pieces.unbind(1)
-        if self.mark.facts.degree:  # t and x were joined into one tensor
+        if (
+            self.mark.facts.degree and self.mark.kind is Kind.JUMP
+        ):  # t and x were joined into one tensor
             some = low[0] + (high[-1] - low[0]) * torch.tensor([0.21, 0.58, 0.93])
             same = self.values(some) == self.values(some, lambda x: 1.37 * x + 0.61)
             self.elements = self.elements[same.all(0)]

@@ -83,7 +83,8 @@ class Switch(NamedTuple):
     def gap(self) -> Tensor:
         """Functions, on a new last axis, that change sign at the levels."""
         if self.levels is None:
-            return (math.pi * self.value).sin()[..., None]
+            nearest = self.value.detach().round()  # so that a value held on a level gives zero
+            return ((math.pi * (self.value - nearest)).sin() * (1 - 2 * (nearest % 2)))[..., None]
         if len(self.levels) <= 2:
             return self.value[..., None] - self.levels
         upper = self.piece(self.value).clamp(1, len(self.levels) - 1)
@@ -97,6 +98,10 @@ def _at(value: Tensor, *levels: float) -> Switch:
 
 def _zero(a: Tensor, *_: Any, **__: Any) -> Switch:
     return _at(a)
+
+
+def _root(a: Tensor, *_: Any) -> Switch:
+    return _at(a.abs().sqrt())
 
 
 def _difference(a: Any, b: Any, *_: Any) -> Switch:
@@ -160,10 +165,12 @@ KINKS: dict[str, Formula] = {
 TOUCHING: dict[str, Formula] = {
     **dict.fromkeys(("amax", "max"), _lead(1)),
     **dict.fromkeys(("amin", "min"), _lead(-1)),
-    **dict.fromkeys(("sqrt", "pow"), _zero),
+    **dict.fromkeys(("sqrt", "pow"), _root),
     "hypot": lambda a, b: _at(a.hypot(b)),
     "linalg_vector_norm": _length,
 }
+LOGIC = _names("logical_and logical_or bitwise_and bitwise_or all any prod amin amax min max")
+SIGMOIDS = _names("sigmoid tanh erf erfc atan")
 WRAPS = _names("remainder fmod atan2")  # jumps between two names of one angle
 # Beyond these levels each is within about 1e-6 of its limit.
 STEEP: dict[str, Formula] = {
@@ -194,7 +201,7 @@ def classify(op: Any, args: Any, kwargs: Any, result: Tensor) -> tuple[Kind, For
     if result.is_complex() and name not in ("exp", "div", "reciprocal"):  # branch cuts
         return Kind.JUMP, None
     if not rounds and (place := divisor(name, args)) is not None:
-        return Kind.POLE, lambda *args, **_: _at(args[place].real)
+        return Kind.POLE, _root if name == "rsqrt" else lambda *args, **_: _at(args[place].real)
     if name == "tan":
         return Kind.POLE, lambda a: _at(a.cos())
     if name in _PLAIN_KINKS or is_root(name, args):

@@ -15,7 +15,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_pathint.program import operations
-from torch_pathint.program.graph import Facts, Mark, Node, Program, Read, Slot, aten, substituted
+from torch_pathint.program.graph import (
+    Facts,
+    Mark,
+    Node,
+    Program,
+    Read,
+    Slot,
+    aten,
+    jumps_in_x,
+    substituted,
+)
 from torch_pathint.program.operations import Kind
 
 _EXITS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"}
@@ -23,6 +33,7 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _FILLS = {"normal", "uniform", "exponential", "random", "cauchy", "log_normal", "geometric", "zero"}
 _SELECTS = {"index", "index_put", "masked_select", "masked_scatter", "nonzero"}
 _POSITIVE, _NOT_NEGATIVE = 2, 1
+_TINY = 1e-4  # a guard this small, as in x / (|x| + 1e-8), leaves a jump to all intents
 _NOTHING = Facts()
 
 
@@ -40,6 +51,7 @@ def record(function: Callable[..., Any], *arguments: Tensor) -> Program:
         value = value if isinstance(value, Tensor) else own[1].new_tensor(value)
         program = recorder.program
         program.output = recorder.read(value)
+        program.curves += filter(_is_curve, [program.output])
         program.shape, program.dtype = tuple(value.shape), value.dtype
     finally:
         for tensor, before in recorder.backups:
@@ -53,6 +65,10 @@ def uncompiled() -> Any:
     """A context for our modes. Compiled code that meets one is marked to stay eager for good."""
     compiles = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext()
+
+
+def _is_curve(read: Read) -> bool:
+    return read.facts.time_degree > 2 and not (read.facts.degree or read.facts.random)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -142,6 +158,10 @@ class _Recorder(TorchDispatchMode):
                 self.leave(given, bool(result) if decides and len(given) == 1 else None)
             return result
 
+        if name in ("linspace", "logspace"):  # they read their ends as numbers
+            self.leave(given)
+        if any(read.facts.degree for read in reads):
+            program.curves += filter(_is_curve, reads)
         if name in _SELECTS:
             masks = (
                 read.facts
@@ -201,6 +221,8 @@ class _Recorder(TorchDispatchMode):
         detached = self.calling in ("detach", "data", "tensor") and name == "detach"
         if joint.varies and (detached or not (torch.is_grad_enabled() or _in_custom_function())):
             joint = joint._replace(cut=True)
+        if joint.marks and joint.degree:
+            self.program.gated |= self._gates(name, facts)
         if not (joint.varies or joint.time_degree or joint.random or joint.tensors):
             return [joint] * len(results)  # constant between the switches that it already has
         return [self._through(op, name, args, kwargs, facts, joint, result) for result in results]
@@ -224,6 +246,8 @@ class _Recorder(TorchDispatchMode):
             and self._sign(args[0]) == _POSITIVE
         ):
             kind = Kind.SMOOTH
+        elif name in operations.SIGMOIDS and joint.varies and self._magnified(args[0]):
+            kind, formula = Kind.JUMP, operations.JUMPS["sign"]
         marks, time_degree = joint.marks, joint.time_degree
         if operations.saturates(name, args):
             poles = [mark for mark in marks if mark.kind is Kind.POLE]
@@ -244,6 +268,28 @@ class _Recorder(TorchDispatchMode):
             time_degree = time_degree if straight or not time_degree else math.inf
         return joint._replace(degree=degree, time_degree=time_degree, marks=marks)
 
+    def _magnified(self, value: Tensor) -> bool:
+        """Whether the value is another one times a huge constant."""
+        if len(needs := self.read(value).needs) != 1:
+            return False
+        op, args = self.program.nodes[min(needs)][:2]
+        power = {"mul": 1, "div": -1}.get(operations.name_of(op), 0)
+        factors = substituted(args[power < 0 :], Slot, lambda slot: self.values[slot.index])
+        fixed = (a for a in factors if not (isinstance(a, Tensor) and self.read(a).facts.degree))
+        return bool(power) and any(
+            (torch.as_tensor(a).abs().double() ** power >= 1 / _TINY).any() for a in fixed
+        )
+
+    def _gates(self, name: str, each: list[Facts]) -> bool:
+        """Whether one jump in x may count only in a region that a search could miss."""
+        jumps = [frozenset(filter(jumps_in_x, facts.marks)) for facts in each]
+        if name in operations.LOGIC:
+            return any(jumps) and not any(facts.varies for facts in each)
+        products = name in ("mul", "where") and self.calling != "isfinite"
+        steps = any(own and not facts.varies for own, facts in zip(jumps, each, strict=True))
+        fades = name == "mul" and steps and any(f.varies and f.degree == math.inf for f in each)
+        return products and (fades or len(set(filter(None, jumps))) > 1)
+
     def _division(self, divisor: Any) -> Kind:
         """A divisor that touches zero at a kink may cancel, as in x / |x|, and leave a jump."""
         if not isinstance(divisor, Tensor) or self._sign(divisor) == _POSITIVE:
@@ -257,7 +303,7 @@ class _Recorder(TorchDispatchMode):
     def _sign(self, value: Any, depth: int = 12) -> int:
         """Whether the graph proves a value positive, or not negative, at every t and x; else 0."""
         if not isinstance(value, Tensor):
-            return 0 if value is None else int(value > 0) + int(value >= 0)
+            return 0 if value is None else int(value > _TINY) + int(value >= 0)
         read = self.read(value)
         if not (read.facts.degree or read.facts.timed):
             return 0 if value.is_complex() or not value.numel() else self._sign(value.min().item())

@@ -1,5 +1,6 @@
 """What samples show of a function whose graph proves nothing: its jumps, and its short pulses."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from torch_pathint.numerics.noise import generator
 from torch_pathint.program.instants import SHORT, rounding
 
 Function = Callable[[Tensor], Tensor]
-_LINES, _POINTS, _BISECTIONS, _AIMED, _NEWTON_STEPS = 8, 129, 12, 384, 8
+_LINES, _POINTS, _BISECTIONS, _AIMED, _NEWTON_STEPS = 8, 129, 12, 384, 12
 
 
 def breaks(function: Function, times: Tensor, values: Tensor) -> Tensor:
@@ -43,7 +44,9 @@ def breaks(function: Function, times: Tensor, values: Tensor) -> Tensor:
             lasts, fields = sizes > before / 4, (rows, low, high, at_low, at_high, sizes)
             rows, low, high, at_low, at_high, sizes = (field[lasts] for field in fields)
     changes[rows] = 0
-    return torch.cat([high, _pulses(times, changes.abs(), noise)])
+    return torch.cat(
+        [high, _pulses(times, (changes / times.diff()[:, None]).abs(), noise / times.diff().min())]
+    )
 
 
 def _finite(values: Tensor) -> Tensor:
@@ -51,16 +54,20 @@ def _finite(values: Tensor) -> Tensor:
 
 
 def _pulses(times: Tensor, changes: Tensor, noise: Tensor) -> Tensor:
-    """The ends of the short stretches to which a function's changes are confined."""
-    busy = (changes > (1e-5 * changes.amax(0)).maximum(noise)).any(1)
-    busy = torch.nn.functional.max_pool1d(busy[None].double(), 3, 1, 1)[0]  # bridges a pulse's top
-    stretches = times[torch.nn.functional.pad(busy, (1, 1)).diff().nonzero()[:, 0]].view(-1, 2)
-    return stretches[stretches.diff()[:, 0] < 2 * SHORT * (times[-1] - times[0])].flatten()
+    """The ends of the short stretches that hold a column's steep changes, and of their tails."""
+    busy = (changes > (0.01 * changes.amax(0)).maximum(noise)).T.to(torch.int8)
+    columns, places = torch.nn.functional.pad(busy, (1, 1)).diff().nonzero().unbind(1)
+    (low, high), columns = times[places].view(-1, 2).unbind(1), columns[::2]
+    lengths, own = high - low, torch.ones(1, dtype=torch.bool)[: len(low)]
+    apart = (low[1:] - high[:-1] > lengths[1:] + lengths[:-1]) | (columns.diff() != 0)
+    low, high = low[torch.cat([own, apart])], high[torch.cat([apart, own])]
+    short = high - low < 2 * SHORT * (times[-1] - times[0])
+    return torch.cat([low[short].lerp(high[short], share) for share in (-2.0, 0.0, 1.0, 3.0)])
 
 
 @torch.no_grad()
-def has_jump(function: Function, gaps: Function | None, centre: Tensor) -> bool:
-    """Whether a function of x jumps, or is infinite, on segments about `centre` `(*batch, d)`.
+def largest_jump(function: Function, gaps: Function | None, centre: Tensor) -> float:
+    """Of a function of x, on segments about `centre` `(*batch, d)`; infinite at a wall.
 
     They lie on lines through it, and across the surfaces on which any `gaps` vanish. Each is
     bisected towards its largest change, which a jump survives.
@@ -72,7 +79,8 @@ def has_jump(function: Function, gaps: Function | None, centre: Tensor) -> bool:
     points = centre + reach * rays[:_LINES] * scale
     low, high = points[:-1].flatten(0, 1), points[1:].flatten(0, 1)
     if gaps is not None:
-        across = _across(gaps, centre + rays[_LINES:] * scale)
+        reach = torch.logspace(0, 2, 7).to(centre).repeat(_AIMED)[:_AIMED].view(-1, *axes, 1)
+        across = _across(gaps, centre + reach * rays[_LINES:] * scale)
         low, high = torch.cat([low, across[0]]), torch.cat([high, across[1]])
 
     def values(x: Tensor) -> Tensor:
@@ -85,7 +93,7 @@ def has_jump(function: Function, gaps: Function | None, centre: Tensor) -> bool:
     walled = at_low.isinf().any(-1) | at_high.isinf().any(-1)
     walled[: _LINES * (_POINTS - 1)] &= (points[:-1].flatten(0, 1) - centre).abs().amax(-1) < 50
     if walled.any():
-        return True
+        return math.inf
     changes = []
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
@@ -95,19 +103,24 @@ def has_jump(function: Function, gaps: Function | None, centre: Tensor) -> bool:
         high, at_high = torch.where(left, middle, high), torch.where(left, at_middle, at_high)
         changes.append(size(at_high, at_low))
     noise = 1000 * torch.finfo(centre.dtype).eps * (size(at_low, 0 * at_low) + 0.1)
-    return bool(((changes[-1] > changes[-6] / 2) & (changes[-1] > noise)).any())
+    lasts = (changes[-1] > changes[-6] / 2) & (changes[-1] > noise)
+    return float(torch.where(lasts, changes[-1], 0).max())
 
 
 def _across(gaps: Function, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Newton's method takes each point to the zero of one gap. The ends of a segment across it."""
+    """Newton's method takes each point to the zero of one gap. The ends of a segment across it.
+
+    A third of the points first visit other gaps, and so come near the corners where several meet.
+    """
     normal = torch.zeros_like(x)
     turns = torch.arange(len(x), device=x.device).view(-1, *[1] * (x.ndim - 1))
-    for _ in range(_NEWTON_STEPS):
+    for step in range(_NEWTON_STEPS):
         with torch.enable_grad():
             every = gaps(x := x.detach().requires_grad_())
-            own = every.take_along_dim(
-                (turns // 3 * 7919 % every.shape[-1]).expand_as(x[..., :1]), -1
+            aim = turns // 3 + (turns % 3 == 2) * (step < _NEWTON_STEPS - 3) * (1 + step) * (
+                1 + turns
             )
+            own = every.take_along_dim((aim * 7919 % every.shape[-1]).expand_as(x[..., :1]), -1)
             (slope,) = gradients(own, [x], False)
         length = slope.norm(dim=-1, keepdim=True)
         moves = (length > 0) & (own / length).isfinite()

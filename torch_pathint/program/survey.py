@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -69,11 +69,16 @@ class Survey:
             self._record_odd(self._samples(*rows), torch.arange(len(rows[0])), *rows)
 
     def over_span(
-        self, t_span: tuple[float, float], samples: Callable[[int], Tensor], known: Tensor | None
+        self,
+        t_span: tuple[float, float],
+        samples: Callable[[int], Tensor],
+        known: Tensor | None,
+        period: float | None,
     ) -> None:
-        """For a function that is called at any time. `known` are the breaks of one like it.
+        """For a function that is called at any time, or at each `period` from t0.
 
-        `samples(n)` are up to about n times, for what the graph cannot tell.
+        `samples(n)` are up to about n such times, for what the graph cannot tell. `known` are the
+        breaks of a function like this one.
         """
         pieces, close = torch.tensor([t_span], dtype=torch.float64), instants.rounding(t_span)
         while len(pieces) and len(self.programs) < _MAX_BRANCHES:
@@ -90,6 +95,20 @@ class Survey:
             pieces = pieces[~self._holds(program, pieces.mean(1)).cpu()]
         if len(pieces) or any(map(_hides_switches, self.programs)):
             self._sample_span(t_span, samples, known, branches=bool(len(pieces)))
+        elif period is None:
+            for program in (program for program in self.programs if program.curves):
+                times = samples(instants.SAMPLES)
+                curves = partial(instants.curves, program)
+                sampled = sampling.breaks(curves, times, curves(times))
+                self.breaks = instants.merged(torch.cat([self.breaks, sampled]), t_span)
+        elif self.programs[0].decisions.timed:  # a test such as `t == 3` holds at one step alone
+            steps = ((self.breaks - t_span[0]) / period).round()
+            self._complete(t_span[0] + period * torch.cat([steps.new_zeros(1), steps]).unique())
+
+    def _complete(self, times: Tensor) -> None:
+        for program in self.programs:
+            times = times[~self._holds(program, times).cpu()] if len(times) else times
+        self.at_times(times)
 
     def _holds(self, program: Program, times: Tensor, *data: Tensor) -> Tensor:
         if not program.decisions.timed:
@@ -185,7 +204,9 @@ class Survey:
             return True
         if takes_arrays(program):  # a rare event shows among many points
             many = x[:1, :1].expand(64, 64, *x.shape[2:])
-            if not _alike(value(many), value(many), 0):
+            if not record(self.function, t, many, *data).same(
+                record(self.function, t, many, *data)
+            ):
                 return True
         if not _alike(first, value(x), 0):
             return True

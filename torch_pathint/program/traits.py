@@ -8,17 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from torch_pathint.program import operations
-from torch_pathint.program.graph import Mark, Program
+from torch_pathint.program.graph import Mark, Program, jumps_in_x
+from torch_pathint.program.instants import solvable
 from torch_pathint.program.lanes import point_axis
 from torch_pathint.program.operations import Kind
 from torch_pathint.program.survey import Survey
 
 Tensors = frozenset[Tensor]
 _SHIFTED = "normal", "_standard_gamma"  # draws that are differentiable in their arguments
-
-
-def jumps_in_x(mark: Mark) -> bool:
-    return mark.kind is Kind.JUMP and mark.facts.varies
 
 
 def edges(program: Program) -> list[Mark]:
@@ -46,6 +43,8 @@ class Traits:
     jumps: bool = False  # may be discontinuous in x
     located: bool = True  # and every such jump has a switch that can be replayed
     wraps: bool = True  # and every such jump may be that of an angle
+    signed: bool = True  # and every such switch changes sign at its jump
+    gated: bool = False  # a jump may count only in a region that a search could miss
     kinks: bool = False  # its slope may be discontinuous in x
     roots: bool = False  # its slope may be infinite, at the root of a zero
     clamps: bool = False  # and a kink may hold that zero over a whole region
@@ -99,6 +98,8 @@ class Traits:
             jumps=sees_x or bool(jumps),
             located=not sees_x and (not jumps or (known and all(map(_located, programs)))),
             wraps=not sees_x and all(_name(*pair) in operations.WRAPS for pair in jumps),
+            signed=all(solvable(*pair) for pair in jumps),
+            gated=bool(jumps) and some(lambda program: program.gated),
             kinks=sees_x or bool(jumps or kinks),
             roots=bool(roots),
             clamps=any(one.kind is Kind.KINK for _, root in roots for one in root.facts.marks),
