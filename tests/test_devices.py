@@ -104,16 +104,15 @@ def regimes(k):
 
 
 def counts(k):
-    return {"drift": lambda t, x: torch.poisson(k + 0 * x) * (float(t) >= 0), "period": 0.5}
+    return {"drift": lambda t, x: torch.poisson(k + 0 * x), "period": 0.5}
 
 
-@pytest.mark.parametrize("method", [None, tp.Particles(300)], ids=str)
+@pytest.mark.parametrize("method", [None, tp.Particles(300, None)], ids=str)
 @pytest.mark.parametrize("parts", [switched, regimes, counts])
 def test_switches_and_draws(parts, method, device):
     k = torch.tensor(0.4, dtype=torch.float64).to(device).requires_grad_()
-    given = parts(k if parts is not counts else k.detach())
-    problem = well(**given, start=known.vector(0.2).to(device) + k).to(device)
-    post = tp.solve(problem, method, tol=0.2, seed=0, record=lambda t, x: x > k)
+    problem = well(**parts(k), observations=None, terminal=lambda x: x**2).to(device)
+    post = tp.solve(problem, method, times=[1], tol=0.5, seed=0, record=lambda t, x: x > k)
     slopes = torch.autograd.grad(post.log_z, k, retain_graph=True)[0], post.mean
     assert on(device, *slopes) and slopes[0].isfinite()
 
