@@ -353,6 +353,7 @@ def particle(force=lambda x: 0 * x[..., 0], **rest):
     return tp.Problem(drift, vector(0.0, 1.0), vector(0.0, 1.0), (0, 1), **rest)
 
 
+CENTRES = torch.tensor([[0.0, 0.0], [2.0, 0.0], [0.0, 3.0]], dtype=F64)
 MOVED = {
     "wrapped angle": wrapped,
     "delayed regime": delayed_regime,
@@ -375,6 +376,17 @@ MOVED = {
     ),
     "first step": lambda k: bm(
         1, lambda t, x: 3.0 * (x > k), x0=0.6, start_std=0.3, terminal=lambda x: 0.5 * x[..., 0]
+    ),
+    "nearest centre": lambda k: bm(
+        2,
+        terminal=lambda x: vector(0, 1, 3)[(x[..., None, :] - k * CENTRES).norm(dim=-1).argmin(-1)],
+    ),
+    "uniform start": lambda k: tp.Problem.from_step(
+        lambda t, x: torch.where(x > k, 2.0, x),
+        1.0,
+        torch.distributions.Uniform(vector(-1.0), vector(2.0)),
+        (0, 1),
+        terminal=lambda x: x[..., 0],
     ),
     "seen at the start": lambda k: bm(
         1,
@@ -505,6 +517,13 @@ def test_the_gradient_of_a_switch_in_the_noise():
     assert slope(tp.solve(problem).log_z, c) == near(-1.5, abs=1e-4)
     with pytest.raises(tp.GradientError, match="`c`"):
         tp.solve(problem, tp.Particles(100), dt=0.1).log_z.backward()
+
+
+def test_the_curvature_in_a_switch_time_is_refused():
+    c = leaf(0.3)
+    (first,) = torch.autograd.grad(tp.solve(lagged(LAGS["where"](c))).log_z, c, create_graph=True)
+    with pytest.raises(tp.GradientError, match="second derivative in `c`"):
+        first.backward()
 
 
 def test_a_switch_time_in_a_map_is_refused():

@@ -149,7 +149,7 @@ class ClosedLoop:
         """The cost, refusing the derivatives that would be wrong."""
         refusals = limits(self.model, self.chain.scheme, self._others)
         for term in self._others:
-            refusals.append(term.lost)
+            refusals += term.refusals
             if term.slivers and self.rough:
                 reason = "it times a switch in `policy`, and a function jumps in x"
                 refusals.append(Refusal({term.slivers.shifts}, reason))

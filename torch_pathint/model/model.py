@@ -237,7 +237,7 @@ class Model:
             Refusal(tensors, f"`{name}` is read as plain numbers. Rescale time in the functions")
             for name, tensors in self._fixed.items()
         ]
-        refusals += [term.lost for term in self.functions]
+        refusals += [one for term in self.functions for one in term.refusals]
         refusals += self.limits if limits is None else limits
         refusals = [one for one in refusals if shown is not None or not one.recorded]
         return guarded(value, refusals, (self.problem, shown))

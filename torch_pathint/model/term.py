@@ -27,6 +27,7 @@ from torch_pathint.program.traits import Traits, edges
 
 Tails = list[tuple[int | None, ...]]
 _HUNTED_TIMES = 16
+_LOOPED = 32  # calls that cost about as much as one replay
 
 
 class Term:
@@ -115,12 +116,16 @@ class Term:
             self.traits = replace(self.traits, tensors=self.traits.tensors | {found.shifts})
 
     @property
-    def lost(self) -> Refusal:
+    def refusals(self) -> list[Refusal]:
+        """The derivatives that no method can take through it."""
         reason = (
             f"`{self.name}` takes it out of autograd, compares it with a draw, or has it time a "
             "switch that coincides with another or falls between the steps of a map or of `dt`"
         )
-        return Refusal(self.traits.lost, reason, recorded=self.name == "record")
+        timing = Refusal(
+            self.timing if self.slivers else (), f"it times a switch in `{self.name}`", 2
+        )
+        return [Refusal(self.traits.lost, reason, recorded=self.name == "record"), timing]
 
     @property
     def amended(self) -> bool:
@@ -196,7 +201,29 @@ class Term:
                 return torch.vmap(self.__call__)(t, x, *data)
             except (RuntimeError, ValueError):  # if the fault is the function's, the loop raises it
                 self.vectorises = False
+        replayed = self.traits.branches and self.traits.whole and not (data or self.amended)
+        if replayed and len(t) > _LOOPED * len(self.programs):
+            return self._by_branch(t, x)
         return torch.stack([self(*point) for point in zip(t, x, *data, strict=True)])
+
+    def _by_branch(self, t: Tensor, x: Tensor) -> Tensor:
+        """`along` for a function that branches on t: each program is replayed for all its times."""
+        left, places, parts = torch.arange(len(t), device=t.device), [], []
+        for program in self.programs:
+            holds = (
+                torch.vmap(program.holds, (0, None))(t[left], self.probe.x) if len(left) else left
+            )
+            if len(own := left[holds]):
+                with FiniteRoots():
+                    replay = torch.vmap(
+                        partial(lanes.replay, program, self.tail), randomness="different"
+                    )
+                    value = replay(t[own], self._inside(x[own]))[0].to(x)
+                places.append(own)
+                parts.append(total(value) if self.squeeze else value)
+                left = left[~holds]
+        parts += [self(t[k], x[k])[None] for k in left.tolist()]
+        return torch.cat(parts)[torch.cat([*places, left]).argsort()]
 
     def _program(self, t: Tensor, *data: Tensor) -> Program:
         """The branch that Python takes at this time. A switch's very instant may have its own."""

@@ -83,8 +83,6 @@ def _obstacles(
         yield traits.thresholds, f"it moves a jump in {name}, and some jump's place is not known"
         if not model.full_rank or jumps.at_start:
             yield model.movers, f"a jump in {name} needs noise on every coordinate before it"
-    elif real and jumps.at_start and model.start.law is not None:
-        yield model.movers | traits.thresholds, f"a jump in {name} needs a Gaussian start"
     elif real and not (model.full_rank or _crossable(model, term)):
         yield model.movers | traits.thresholds, f"a jump in {name} needs noise across it"
     if traits.random and (term is not model.drift or scheme == "heun"):

@@ -43,15 +43,15 @@ class Score:
 
     def start(self, x: Tensor) -> tuple[Tensor, Tensor | float]:
         """The first states, and their score."""
-        start = self.model.start
-        if self.holds or start.law is not None or not (start.random and self.jumps.terms):
+        start, now = self.model.start, self.walls[0] == self.model.t_span[0]
+        if self.holds or not (start.random and start.dense and self.jumps.terms):
             return x, 0.0
+        gaps = partial(_joined, self._next_rates(0) + (self._walls(0) if now else []))
+        if start.law is not None:
+            found = gaps(x)
+            return x, crossings.flux(found, found.isfinite()) if found.shape[-1] else 0.0
         spread = (root(start.cov) if start.std is None else start.std.diag_embed()).to(x.dtype)
         xi = mv(torch.linalg.pinv(spread), x - start.mean).detach()
-        parts = self._next_rates(0) + (
-            self._walls(0) if self.walls[0] == self.model.t_span[0] else []
-        )
-        gaps = partial(_joined, parts)
         mask = reached(self.model, self.chain.times[0, 0], gaps, spread.detach())
         if not mask.any():
             return x, 0.0

@@ -169,6 +169,7 @@ TOUCHING: dict[str, Formula] = {
     "hypot": lambda a, b: _at(a.hypot(b)),
     "linalg_vector_norm": _length,
 }
+_RANKS = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, "sort": 1, "topk": 2}  # the axis's position
 LOGIC = _names("logical_and logical_or bitwise_and bitwise_or all any prod amin amax min max")
 SIGMOIDS = _names("sigmoid tanh erf erfc atan")
 WRAPS = _names("remainder fmod atan2")  # jumps between two names of one angle
@@ -194,8 +195,9 @@ def classify(op: Any, args: Any, kwargs: Any, result: Tensor) -> tuple[Kind, For
     rounds = name == "div" and kwargs.get("rounding_mode") is not None
     linear = name in LINEAR or (op.is_view and op._overloadname != "dtype")
     if not (result.is_floating_point() or result.is_complex()):
-        located = name in JUMPS and not (linear and result.dtype == torch.bool)
-        return Kind.JUMP, JUMPS[name] if located else None
+        if linear and result.dtype == torch.bool:
+            return Kind.JUMP, _zero if name == "_to_copy" else None
+        return Kind.JUMP, _ranking(name, args, kwargs) or JUMPS.get(name)
     if linear or name in PRODUCTS | ADDED_PRODUCTS | SOLVES or name in ("complex", "_conj"):
         return Kind.SMOOTH, None
     if result.is_complex() and name not in ("exp", "div", "reciprocal"):  # branch cuts
@@ -205,12 +207,27 @@ def classify(op: Any, args: Any, kwargs: Any, result: Tensor) -> tuple[Kind, For
     if name == "tan":
         return Kind.POLE, lambda a: _at(a.cos())
     if name in _PLAIN_KINKS or is_root(name, args):
-        return Kind.KINK, TOUCHING.get(name)
+        return Kind.KINK, _ranking(name, args, kwargs) or TOUCHING.get(name)
     if name in SMOOTH:
         return Kind.SMOOTH, None
     if name in STEEP:
         return (Kind.SMOOTH, None) if result.is_complex() else (Kind.STEEP, STEEP[name])
     return (Kind.KINK, KINKS[name]) if name in KINKS else (Kind.JUMP, JUMPS.get(name))
+
+
+def _ranking(name: str, args: Any, kwargs: Any) -> Formula | None:
+    """For an operation that ranks a few entries along one axis: the differences of all pairs."""
+    if name not in _RANKS:
+        return None
+    given = args[_RANKS[name] : _RANKS[name] + 1] or [kwargs.get("dim", -1)]
+    if not isinstance(axis := given[0], int) or not args[0].ndim or args[0].shape[axis] > 8:
+        return None
+
+    def pairs(a: Tensor, *_: Any, **__: Any) -> Switch:
+        first, second = torch.triu_indices(a.shape[axis], a.shape[axis], 1, device=a.device)
+        return _at(a.index_select(axis, first) - a.index_select(axis, second))
+
+    return pairs
 
 
 def divisor(name: str, args: Any) -> int | None:
