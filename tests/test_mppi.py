@@ -155,3 +155,13 @@ def test_one_tight_bound_leaves_the_other_control_alone():
     )
     mean, error = commands(tp.MPPI(task, 4000, 1.0, 0.25, seed=0, compile=False), task.start)
     assert abs(mean[0] + 1 / 3) < 4 * error[0] + 1e-3 < 0.01 and -0.01 <= mean[1] <= 0
+
+
+def test_random_dynamics_follow_the_seed():
+    def commands():
+        step, cost = lambda x, u: x + u + torch.randn_like(x), lambda x, u: x[:, 0] ** 2
+        controller = tp.MPPI.from_dynamics(step, cost, 1.0, samples=16, horizon=3, seed=0)
+        return [controller.command([1.0]).item() for _ in range(3)]
+
+    state = torch.get_rng_state()
+    assert commands() == commands() and torch.equal(state, torch.get_rng_state())

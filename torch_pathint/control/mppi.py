@@ -1,8 +1,8 @@
 """Model-predictive path integral control."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch_pathint.numerics.noise import (
     TorchNoise,
     derive_seed,
     global_seed,
+    global_state,
     resolve_seed,
 )
 from torch_pathint.particles.rollout import UNROLL, advance
@@ -181,7 +182,7 @@ class MPPI:
         half = self._noise(self.calls * 8, 8).flatten()[: self._normals]
         half = half.view(self.steps, plant.controls, -1, *x.shape[:-1]).movedim(1, -1)[: len(plan)]
         times = torch.add(plant.times[: len(plan)], self._clock, alpha=t - self.t0)
-        with global_seed(self.seed + self.calls, x.device) if plant.may_draw else nullcontext():
+        with self._seeded(x.device):
             if self._whole:
                 better, u, peak = self._kernel(plant, advance, times, x, plan, half)
             else:
@@ -193,6 +194,17 @@ class MPPI:
             )
         self._plan, self._next, self.calls = better, t + self.dt, self.calls + 1
         return u
+
+    @contextlib.contextmanager
+    def _seeded(self, device: torch.device) -> Iterator[None]:
+        """The plant's own draws follow the seed. One that makes none is spared the cost of that."""
+        if self.calls and not self.plant.random:
+            yield
+            return
+        with global_seed(derive_seed(self.seed, 1, self.calls), device):
+            before = global_state(device)
+            yield
+            self.plant.random |= not torch.equal(before, global_state(device))
 
     def _state(self, x: Any) -> Tensor:
         like = self.plant.like

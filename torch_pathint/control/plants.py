@@ -32,7 +32,7 @@ class Continuous:
         times = model.t_span[0] + dt * torch.arange(steps + 1, dtype=torch.float64)
         self.chain = Chain(model, TimeGrid(times, torch.zeros(0, dtype=torch.long)), scheme)
         self.step, self.times = self.chain.step, self.chain.times
-        self.like, self.controls, self.may_draw = model.origin, task.controls, model.random
+        self.like, self.controls, self.random = model.origin, task.controls, model.random
         units = task.units(model.origin)
         self._noise_units = Units(units.root.detach() * math.sqrt(dt), units.bounds)
         # Samples far wider than the bounds would find plans that only luck can follow. So the
@@ -85,7 +85,8 @@ class Discrete:
         control_bounds: Any,
     ) -> None:
         self.dynamics, self.running_cost, self.terminal_cost = functions
-        self.gain, self.may_draw = 1 / positive("temperature", temperature), True
+        self.gain = 1 / positive("temperature", temperature)
+        self.random = False  # as far as is known; a first command shows it
         cov = in_own_dtype("noise_cov", noise_cov).detach()
         cov = cov if cov.ndim > 1 else torch.atleast_1d(cov).diag()
         if cov.shape != (len(cov), len(cov)) or torch.linalg.cholesky_ex(cov).info:

@@ -20,6 +20,7 @@ from torch_pathint.model.schedule import Schedule
 from torch_pathint.model.start import Start
 from torch_pathint.model.term import Tails, Term
 from torch_pathint.numerics.arrays import needing_gradient
+from torch_pathint.numerics.compilation import keep_freed_memory
 from torch_pathint.numerics.noise import global_seed
 from torch_pathint.numerics.processes import Processes
 
@@ -46,6 +47,7 @@ class Model:
     ) -> None:
         if not isinstance(problem, Problem):
             raise TypeError(f"`problem` must be a Problem, not {type(problem).__name__}")
+        keep_freed_memory()
         self.problem, self.t_span, self.period = problem, problem.t_span, problem.period
         self.span = self.t_span[1] - self.t_span[0]
         self.start = Start(problem.start, problem.start_std)

@@ -62,6 +62,15 @@ def _can_compile(device: torch.device) -> bool:
     return True
 
 
+@functools.cache
+def keep_freed_memory() -> None:
+    """Freeing one large array raises glibc's threshold for handing memory back to the system.
+
+    Below that threshold, a loop's temporaries are reused in place of being faulted in anew.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)
+
+
 def for_compiler(tensor: Tensor, particles: int | None = None) -> Tensor:
     """The tensor with every axis but that of the particles marked as fixed in length."""
     torch._dynamo.mark_static(tensor, [axis for axis in range(tensor.ndim) if axis != particles])

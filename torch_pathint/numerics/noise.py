@@ -51,6 +51,11 @@ def global_seed(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def global_state(device: torch.device) -> Tensor:
+    """That of the global generator which serves the device."""
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
 class TorchNoise:
     """Standard normals from `torch.randn`: best for small jobs, and on a GPU."""
 
