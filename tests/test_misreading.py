@@ -758,8 +758,8 @@ def influenza(beta, gamma):
 
 def test_an_epidemic_as_a_diffusion():
     beta, gamma = leaf(1.8), leaf(0.48)
-    post = tp.solve(influenza(beta, gamma), seed=0, tol=0.1)
-    assert post.log_z.item() == near(-60.8, abs=0.4)
+    post = tp.solve(influenza(beta, gamma), seed=0, dt=0.05, tol=0.03)
+    assert post.log_z.item() == near(-60.8, abs=0.2)
     assert abs(slope(post.log_z, beta)) < 20 and abs(slope(post.log_z, gamma)) < 60
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torch_pathint.errors import GradientError
 from torch_pathint.numerics.host import needed_modes
 from torch_pathint.numerics.matrices import eye
 
@@ -143,7 +144,7 @@ def refuse_gradient(value: Tensor, order: int, reason: str) -> Tensor:
 
     def check(_: Tensor) -> None:
         if order == 1 or torch.is_grad_enabled():  # grad mode is on under create_graph=True
-            raise RuntimeError(reason)
+            raise GradientError(reason)
 
     value = value.clone()
     value.register_hook(check)
